@@ -1,0 +1,34 @@
+"""The one family of exceptions that rnnrewrite raises."""
+
+
+class RnnRewriteError(Exception):
+    """Base class. `exit_code` is what the command line exits with."""
+
+    exit_code = 1
+
+
+class InputError(RnnRewriteError):
+    """A file, a destination or an option cannot be used."""
+
+    exit_code = 2
+
+
+class RefusedError(RnnRewriteError):
+    """The model cannot be rewritten exactly, or the format cannot express it."""
+
+
+class MismatchError(RnnRewriteError):
+    """Two models that should agree gave different answers."""
+
+
+class UnverifiedError(RnnRewriteError):
+    """Verification was required, and could not be carried out."""
+
+
+def brief(error: BaseException, limit: int = 300) -> str:
+    """Another library's error on one line, without the Python stack that TensorFlow pastes in."""
+    text = str(getattr(error, "message", "") or error)
+    if "Detected at node" in text:
+        text = text.split("\n\n")[-1].split("\n\t [[")[0]
+    text = " ".join(text.split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

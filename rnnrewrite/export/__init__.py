@@ -1,0 +1,1 @@
+"""A rewritten model, turned into another format."""

@@ -1,0 +1,18 @@
+"""Bounds on what a file may ask of us. Each is far above any real model."""
+
+MAX_CALL_DEPTH = 100
+"""Functions calling functions, `If` and `While` included."""
+
+MAX_INLINED_NODES = 5_000_000
+"""Nodes in one signature once every call is expanded."""
+
+MAX_CONFIG_DEPTH = 200
+"""Nesting of the JSON that describes a Keras model."""
+
+MAX_CONFIG_BYTES = 64 << 20
+
+MAX_EXPANDED_BYTES = 64 << 30
+"""What an archive or an HDF5 file may expand to."""
+
+MAX_EXPANSION_RATIO = 200
+"""Expanded size over file size, for files that expand past `MAX_CONFIG_BYTES`."""

@@ -1,0 +1,1 @@
+"""Each way of writing a recurrent layer, read as a `Recurrence`. Imports no TensorFlow."""

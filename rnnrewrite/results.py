@@ -1,0 +1,59 @@
+"""What `check`, `convert` and `verify` return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault in one layer, however many functions of the graph repeat it."""
+
+    code: str
+    name: str
+    layer: str
+    problem: str
+    error: str
+    """What the target says when it meets the fault."""
+    fixable: bool
+    remedy: str
+    """What `convert` does about it, or why it cannot."""
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    path: Path
+    target: str
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A comparison that found no mismatch. A mismatch raises `MismatchError` instead."""
+
+    status: Literal["verified", "unverified", "off"]
+    max_error: float | None = None
+    samples: int = 0
+    reason: str | None = None
+    """Why the status is "unverified"."""
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor that the caller carries from one call to the next."""
+
+    input: str
+    output: str
+    layer: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: Path
+    output: Path
+    format: str
+    target: str
+    findings: tuple[Finding, ...]
+    warnings: tuple[str, ...]
+    verification: Verification
+    states: tuple[State, ...] = ()

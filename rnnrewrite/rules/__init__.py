@@ -1,0 +1,1 @@
+"""One module per fault. `registry` orders them and `driver` runs them."""

@@ -1,0 +1,42 @@
+"""What verification needs from a model, whatever its format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An input, with what the model reveals about the values that it expects."""
+
+    dtype: np.dtype[Any]
+    """`object` for strings, which are fed as bytes."""
+    shape: tuple[int | None, ...] | None
+    id_limit: int | None = None
+    """The values index a table with this many rows."""
+    padding: float = 0
+    """The value that marks a masked step."""
+    words: tuple[bytes, ...] = ()
+    """Strings that the model's vocabulary knows."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """One signature of a loaded model. Stateful models keep their state between calls."""
+
+    inputs: Mapping[str, InputSpec]
+    run: Callable[[Arrays], Arrays]
+    """Outputs come in the model's order, where it has one."""
+    precision: str = "float32"
+    """The coarsest float type computed in: float32, float16 or bfloat16. It sets the tolerance."""
+    states: Arrays = field(default_factory=dict)
+    """Initial values of the states that `run` feeds back, by input name."""
+
+
+class CannotRun(Exception):
+    """This model cannot be run here, or cannot be judged by running it. The message says why."""
