@@ -1,0 +1,80 @@
+"""TensorFlow's protobuf messages, without TensorFlow.
+
+Importing any of its `_pb2` modules imports all of it, which takes seconds. The classes here are built
+in a private pool from the descriptors inside those modules' source. They cross to TensorFlow as bytes.
+"""
+
+import ast
+import importlib.util
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+
+from rnnrewrite.errors import InputError
+
+_FILES = {
+    "AttrValue": "core/framework/attr_value",
+    "BundleEntryProto": "core/protobuf/tensor_bundle",
+    "BundleHeaderProto": "core/protobuf/tensor_bundle",
+    "AssetFileDef": "core/protobuf/meta_graph",
+    "FingerprintDef": "core/protobuf/fingerprint",
+    "FunctionDef": "core/framework/function",
+    "GraphDef": "core/framework/graph",
+    "MetaGraphDef": "core/protobuf/meta_graph",
+    "NodeDef": "core/framework/node_def",
+    "SavedMetadata": "python/keras/protobuf/saved_metadata",
+    "SavedModel": "core/protobuf/saved_model",
+}
+_WELL_KNOWN = {module.DESCRIPTOR.name: module.DESCRIPTOR.serialized_pb for module in (any_pb2, wrappers_pb2)}
+_DESCRIPTOR = re.compile(r"(?:AddSerializedFile\(|serialized_pb=)(b'(?:[^'\\]|\\.)*')")
+
+_pool = descriptor_pool.DescriptorPool()
+
+
+def _serialized_descriptor(name: str) -> bytes:
+    if name in _WELL_KNOWN:
+        return _WELL_KNOWN[name]
+    spec = importlib.util.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        raise InputError("TensorFlow is not installed; its message definitions are needed to read a graph")
+    package = Path(spec.origin).parent
+    module = name.removesuffix(".proto") + "_pb2.py"
+    # XLA's messages are named from its own root.
+    for root in (package.parent, package, package / "compiler"):
+        if (root / module).is_file() and (found := _DESCRIPTOR.search((root / module).read_text("utf-8"))):
+            return ast.literal_eval(found[1])
+    raise InputError(f"the TensorFlow in {package} has no readable definition of {name}")
+
+
+@cache
+def _load(name: str) -> Any:
+    serialized = _serialized_descriptor(name)
+    for dependency in descriptor_pb2.FileDescriptorProto.FromString(serialized).dependency:
+        _load(dependency)
+    _pool.AddSerializedFile(serialized)
+    return _pool.FindFileByName(name)
+
+
+class _Messages:
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FILES:
+            raise AttributeError(name)
+        file = _load(f"tensorflow/{_FILES[name]}.proto")
+        setattr(self, name, message_factory.GetMessageClass(file.message_types_by_name[name]))
+        return getattr(self, name)
+
+
+messages = _Messages()
+
+
+def copy(message: Any) -> Any:
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
+    return duplicate
+
+
+def serialize(message: Any) -> bytes:
+    return message.SerializeToString(deterministic=True)
