@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+from functools import partial
+
+from rnnrewrite.formats.keras import KerasMetadata, KerasModel
+from rnnrewrite.formats.keras.cells import make_generic, selects_cudnn
+from rnnrewrite.formats.keras.masks import masked_layers
+from rnnrewrite.rules.rule import Fault, Rule, Settings
+from rnnrewrite.targets import Target
+
+
+class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
+    """A Keras `LSTM` or `GRU` will choose cuDNN wherever it sees a GPU.
+
+    ## Why it fails
+
+    With `tanh`, `sigmoid`, a bias, no recurrent dropout, no unrolling and, for a GRU, `reset_after`, the
+    layer calls a cuDNN op on any device of type GPU. DirectML has no kernel for it. MIOpen refuses the
+    padded form, which Keras 3 always uses and Keras 2 uses under a mask. So on `rocm`, a Keras 2 layer
+    that no mask reaches is left alone.
+
+    `use_cudnn=False` is not saved with a model. A Keras 2 SavedModel has the same fault even when its
+    graph is clean, because `load_model` builds the layers anew from `keras_metadata.pb`.
+
+    ## Fix
+
+    The layer becomes `RNN(LSTMCell(...))` or `RNN(GRUCell(...))` with the same name, settings and
+    weights. That form survives any later save and never takes cuDNN, in Keras 2 or 3. Unlike a small
+    `recurrent_dropout`, it does not change training.
+    """
+
+    code = "RR105"
+    name = "keras-selects-cudnn"
+    subject = (KerasModel, KerasMetadata)
+    targets = frozenset({Target.PORTABLE, Target.ROCM, Target.DIRECTML})
+    error = "No OpKernel was registered to support Op 'CudnnRNN'"
+    error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}  # noqa: RUF012
+
+    def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:
+        on_rocm = settings.target is Target.ROCM
+        if isinstance(subject, KerasMetadata):
+            for record in subject.records() if not on_rocm or subject.may_mask() else ():
+                if selects_cudnn(record.kind, record.config):
+                    yield _fault(record.owner, record.kind, partial(subject.make_generic, record))
+            return
+        exposed = masked_layers(subject) if on_rocm and subject.release.generation == 2 else subject.layers()
+        for member in subject.members():
+            layers = [
+                layer
+                for layer in member.unwrapped()
+                if layer.role == "builtin" and selects_cudnn(layer.kind, layer.config) and layer in exposed
+            ]
+            if layers:
+                yield _fault(member.name, layers[0].kind, partial(make_generic, subject, layers))
+
+
+def _fault(layer: str, kind: str, fix: partial[None]) -> Fault:
+    return Fault(
+        layer, f"Keras builds it as {kind}, which takes cuDNN on a GPU", f"make it RNN({kind}Cell)", fix
+    )

@@ -1,0 +1,71 @@
+"""What the layers of a Keras model reveal about the values that it expects."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnrewrite.formats.keras import KerasModel, catalog
+from rnnrewrite.formats.keras.model import Layer, Network, Tensor, tensors_in
+from rnnrewrite.formats.keras.ranks import spatial_rank
+from rnnrewrite.verify.runner import InputSpec
+
+_KEEP_VALUES = ("Concatenate", "Dropout", "Flatten", "Identity", "Masking", "Permute", "Reshape", "Lambda")
+_ENOUGH_WORDS = 200
+
+
+def input_specs(model: KerasModel, built: Any) -> dict[str, InputSpec]:
+    import tensorflow as tf
+
+    lookups = {layer.name: layer for layer in built._flatten_layers() if hasattr(layer, "get_vocabulary")}
+    specs = {}
+    for name, tensor, given in zip(model.input_names, tensors_in(model.network.inputs), built.inputs):
+        spec = InputSpec(np.dtype(tf.as_dtype(given.dtype).as_numpy_dtype), tuple(given.shape))
+        for layer in _readers(model.network, tensor):
+            if layer.is_a("Embedding"):
+                rows = layer.config["input_dim"]
+                spec = replace(spec, id_limit=min(rows, spec.id_limit or rows))
+            elif layer.is_a("Masking"):
+                spec = replace(spec, padding=layer.config["mask_value"])
+            elif layer.is_a("IntegerLookup") and layer.name in lookups:
+                spec = replace(spec, id_limit=int(max(lookups[layer.name].get_vocabulary())) + 2)
+            elif layer.name in lookups:
+                words = lookups[layer.name].get_vocabulary(include_special_tokens=False)[:_ENOUGH_WORDS]
+                spec = replace(spec, words=tuple(str(word).encode() for word in words))
+        specs[name] = spec
+    return specs
+
+
+def _readers(network: Network, start: Tensor) -> Iterator[Layer]:
+    """The layers that get an input's values as they are, however rearranged."""
+    carriers = {start}
+    for call in network.calls:
+        for position, tensor in enumerate(tensors_in(call.args)):
+            if tensor not in carriers:
+                continue
+            for layer in call.layer.unwrapped():
+                if layer.network:
+                    for inner in tensors_in(layer.network.inputs)[position : position + 1]:
+                        yield from _readers(layer.network, inner)
+                yield layer
+                if layer.role == "operation" or layer.is_a(*_KEEP_VALUES):
+                    carriers.add(Tensor(call))
+
+
+def layer_input(layer: Layer) -> InputSpec:
+    """An input that a recurrent or convolutional layer accepts, judging by its kernel."""
+    kernel, config = layer.weights[0].value, layer.config
+    if layer.kind in catalog.RECURRENT:
+        return InputSpec(kernel.dtype, (None, None, kernel.shape[0]))
+    channels = kernel.shape[-1 if layer.kind.endswith("Transpose") else -2] * config.get("groups", 1)
+    dilation = max(np.ravel(config.get("dilation_rate", 1)))
+    sizes = [int(size * dilation + 2 + axis) for axis, size in enumerate(kernel.shape[: spatial_rank(layer)])]
+    first = config["data_format"] == "channels_first"
+    return InputSpec(kernel.dtype, (None, channels, *sizes) if first else (None, *sizes, channels))
+
+
+def precision_of(layers: Iterable[Layer]) -> str:
+    dtypes = json.dumps([layer.config.get("dtype") for layer in layers])
+    return next((name for name in ("bfloat16", "float16") if name in dtypes), "float32")
