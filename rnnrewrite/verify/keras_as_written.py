@@ -125,8 +125,8 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
         if writer.number < (3, 11) <= installed:
             yield patched(layer, "_set_mask_metadata", _pass_on_only_unnamed_masks)
     if writer.number < (3, 4) <= installed:
-        yield patched(layers.Add.__base__, "compute_mask", _where_all_are_valid)
-        yield patched(layers.Concatenate, "compute_mask", _where_all_are_valid)
+        for layer in (layers.Add.__base__, layers.Attention):
+            yield patched(layer, "supports_masking", pinned("supports_masking", False))
         for layer, merge in (
             (layers.Multiply, tf.multiply),
             (layers.Minimum, tf.minimum),
@@ -139,15 +139,6 @@ def _pass_on_only_unnamed_masks(self: Any, inputs: Any, outputs: Any, named: Any
     from keras import Layer
 
     Layer._set_mask_metadata(self, inputs, outputs, getattr(inputs, "_keras_mask", None))
-
-
-def _where_all_are_valid(self: Any, inputs: Any, mask: Any = None) -> Any:
-    from keras import ops
-
-    present = [each for each in mask or () if each is not None]
-    if present and getattr(self, "axis", -1) == 1 and len(inputs[0].shape) > 2:
-        return ops.concatenate(present, axis=1)
-    return reduce(ops.logical_and, present) if present else None
 
 
 def run_channels_first_under_xla(built: Any) -> None:

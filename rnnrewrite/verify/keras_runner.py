@@ -119,6 +119,8 @@ def _spelled_out(model: KerasModel) -> Config:
             settings["reset_after"] = False
         if kind in ("OrthogonalInitializer", "IdentityInitializer"):  # Names that Keras 3 has dropped.
             entry |= {"class_name": kind.removesuffix("Initializer"), "registered_name": None}
+        if kind.startswith("SpatialDropout") and model.release.generation == 3:
+            settings.pop("trainable", None)
         if kind == "Embedding" and str(settings.get("dtype")).startswith("int"):
             settings["dtype"] = "float32"
         if catalog.from_keras(entry.get("module") or "") or catalog.is_builtin(entry):
@@ -131,6 +133,8 @@ def _spelled_out(model: KerasModel) -> Config:
             entry |= (
                 {"module": None, "registered_name": kind} if layer.role == "custom" else _home(kind, layer)
             )
+            if kind == "Sequential":
+                entry["build_config"] = {"input_shape": settings["layers"][0]["config"].get("batch_shape")}
     return config
 
 

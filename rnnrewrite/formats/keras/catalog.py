@@ -34,6 +34,15 @@ KEEPS_MASK = ELEMENTWISE | _kinds(
 KEEPS_MASK_IN_KERAS_3 = _kinds("Identity Normalization Rescaling")
 KERAS_2_OPERATIONS = _kinds("TFOpLambda SlicingOpLambda InstanceProperty InstanceMethod ClassMethod")
 
+OPERATION_MODULES = {
+    **dict.fromkeys(_kinds("Cast ConvertToTensor Slice StopGradient Unstack"), "core"),
+    **dict.fromkeys(
+        _kinds("Elu Gelu LeakyRelu LogSoftmax Normalize OneHot Relu Sigmoid Silu Softmax Softplus"), "nn"
+    ),
+    **dict.fromkeys(_kinds("Erf Logsumexp Rsqrt TopK"), "math"),
+}
+"""Where Keras 3 keeps the operations that are not NumPy's."""
+
 _WEIGHTLESS = (
     (POOLING | GLOBAL_POOLING | RESAMPLING | MERGES | ELEMENTWISE)
     | _kinds("ActivityRegularization AlphaDropout Concatenate Dot Flatten Identity InputLayer Lambda Masking")

@@ -44,18 +44,15 @@ def selects_cudnn(kind: str, config: Config) -> bool:
     )
 
 
-def around_cell(kind: str, config: Config, *, names_modules: bool) -> Config:
+def around_cell(kind: str, config: Config) -> Config:
     """The config of the `RNN` that computes what this LSTM or GRU does, with the same weights."""
     cell: Config = {"name": f"{kind.lower()}_cell"}
     cell |= {key: copy.deepcopy(config[key]) for key in ("trainable", "dtype") if key in config}
     cell |= {key: config[key] for key in _CELL_KEYS if key in config}
     if cell.get("implementation") == 0:  # Keras 2.0's default, which only the layer translates.
         cell["implementation"] = 1
-    entry: Config = {"class_name": f"{kind}Cell", "config": cell}
-    if names_modules:
-        entry |= {"module": "keras.layers", "registered_name": None}
     outer = {k: v for k, v in config.items() if k not in (*_CELL_KEYS, "use_cudnn", "return_runtime")}
-    return outer | {"cell": entry}
+    return outer | {"cell": {"class_name": f"{kind}Cell", "config": cell}}
 
 
 def make_generic(model: KerasModel, layers: list[Layer]) -> None:
@@ -71,7 +68,7 @@ def _make_generic(layer: Layer) -> None:
         layer.kind = layer.kind.removeprefix("CuDNN")
         layer.config |= {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
         layer.config |= {"implementation": 2} | ({"reset_after": True} if layer.kind == "GRU" else {})
-    layer.config = around_cell(layer.kind, layer.config, names_modules="module" in layer.envelope)
+    layer.config = around_cell(layer.kind, layer.config)
     layer.kind = "RNN"
     for stale in ("module", "registered_name"):
         layer.envelope.pop(stale, None)

@@ -33,17 +33,17 @@ def carry_training(
         return None
     source = model.training
     settings = dict(source.settings)
-    optimizer = original = settings.pop("optimizer_config", None) or settings.pop("optimizer", None)
+    optimizer: Any = settings.pop("optimizer_config", None) or settings.pop("optimizer", None) or "rmsprop"
     for key in _PORTABLE_SETTINGS:
         if isinstance(settings.get(key), dict) and not is_object(settings[key]):
             settings[key] = {renamed.get(name, name): value for name, value in settings[key].items()}
 
-    modern = model.container == "archive" or (is_object(original) and "use_ema" in original["config"])
+    modern = model.container == "archive" or (is_object(optimizer) and "use_ema" in optimizer["config"])
     same_format = (generation, container) == (model.release.generation, model.container)
     respell = not same_format or (generation == 2 and modern)  # TensorFlow 2.10 lacks the modern ones.
     if not same_format:
         settings = {key: _plain(settings.get(key), key, generation) for key in _PORTABLE_SETTINGS}
-    if respell and optimizer:
+    if respell:
         optimizer = _optimizer(optimizer, generation, model.notes)
     settings["optimizer" if container == "archive" else "optimizer_config"] = optimizer
 

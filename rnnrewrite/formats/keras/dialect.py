@@ -1,5 +1,6 @@
 """Respells layers for the Keras that will load them."""
 
+import copy
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
@@ -42,8 +43,24 @@ def drop_release_quirks(model: KerasModel) -> None:
                 for key in ("input_axes", "output_axes") if is_setting else _INERT:
                     if key in config and config[key] == _INERT[key]:
                         del config[key]
+        if layer.kind.startswith("SpatialDropout"):
+            layer.config.pop("trainable", None)
         if layer.kind == "Embedding" and not layer.config.get("sparse"):
             layer.config.pop("sparse", None)
+
+
+def untie(model: KerasModel) -> None:
+    """Keras 3 cannot load a layer that two nested models share, so each gets a copy."""
+    seen: set[Layer] = set()
+    for network in model.networks():
+        for layer in network.layers:
+            own = copy.deepcopy(layer) if layer in seen else layer
+            own.envelope.pop("shared_object_id", None)
+            for call in network.calls:
+                call.layer = own if call.layer is layer else call.layer
+            if layer in seen and any(inner.weights for inner in layer.walk()):
+                model.notes.append(f"nested models shared layer {layer.name!r}, and now train a copy each")
+            seen.add(layer)
 
 
 def too_new_for_tensorflow_2_10(model: KerasModel) -> list[str]:
@@ -89,6 +106,7 @@ def _respell_call(call: Call, generation: int) -> None:
     if generation == 3:
         if call.layer.is_a(*catalog.ATTENTION) and call.layer.config.get("causal"):
             call.kwargs["use_causal_mask"] = True
+        call.kwargs = {key: value for key, value in call.kwargs.items() if value is not None}
         return
     # Keras 3 records the defaults of a call. Keras 2 would take `training=False` as an order.
     names = ("value", "key") if call.layer.is_a(*catalog.HEADED_ATTENTION) else ("initial_state", "mask")

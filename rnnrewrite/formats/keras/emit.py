@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from rnnrewrite.formats.keras import catalog
 from rnnrewrite.formats.keras.model import Call, Container, Layer, Network, Tensor, map_tensors, tensors_in
 from rnnrewrite.formats.keras.nest import Config
 from rnnrewrite.formats.keras.order import as_loaded, is_chain
@@ -19,7 +20,7 @@ def kind_of(layer: Layer) -> str:
 
 
 def emit(layer: Layer, generation: int, container: Container) -> Config:
-    return copy.deepcopy(_Emitter(generation, container).layer(layer))
+    return _Emitter(generation, container).layer(layer)
 
 
 class _Emitter:
@@ -28,16 +29,19 @@ class _Emitter:
         self._names_modules = container == "archive" or generation == 3
 
     def layer(self, layer: Layer) -> Config:
-        entry = {"class_name": kind_of(layer), "config": dict(layer.config), **layer.envelope}
+        entry: Config = copy.deepcopy(
+            {"class_name": kind_of(layer), "config": layer.config, **layer.envelope}
+        )
         if layer.network:
             self._add_network(entry, layer.network)
         elif layer.parts:
             self._add_parts(entry["config"], layer)
-        if self._names_modules and "module" not in entry:
-            custom = layer.role == "custom"
-            module = "keras.src.ops.numpy" if layer.role == "operation" else "keras.layers"
-            entry.update(module=None if custom else module, registered_name=layer.kind if custom else None)
-        if not self._names_modules:
+        if self._names_modules:
+            _name_module(entry, layer.role)
+            cell = entry["config"]["cell"] if layer.is_a("RNN") else None
+            for inner in (cell, *cell["config"].get("cells", ())) if cell else ():
+                _name_module(inner, "builtin" if catalog.is_builtin(inner) else "custom")
+        else:
             for key in ("module", "registered_name", "build_config", "compile_config"):
                 entry.pop(key, None)
         return entry
@@ -94,6 +98,15 @@ class _Emitter:
         if kind_of(layer) == "Sequential":
             return self._generation == 2 and bool(input_shape(layer.network.layers[0]))
         return self._generation == 2 or at_end
+
+
+def _name_module(entry: Config, role: str) -> None:
+    """HDF5 leaves out where a class lives, and an archive must say."""
+    kind = entry["class_name"]
+    if "module" not in entry:
+        operations = f"keras.src.ops.{catalog.OPERATION_MODULES.get(kind, 'numpy')}"
+        entry["module"] = {"builtin": "keras.layers", "operation": operations, "custom": None}[role]
+        entry["registered_name"] = None if role == "builtin" else kind
 
 
 def _keras_2_node(call: Call, triple: Any) -> Any:

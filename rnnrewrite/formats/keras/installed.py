@@ -103,6 +103,8 @@ def explained(keras: Any, action: str) -> Iterator[None]:
             cause = (
                 f"{cause.split('. ')[0]}. Pass its definition, written for {library}, with --custom-objects"
             )
+        if "marshal data" in cause or "EOF read" in cause:
+            cause = "a Lambda's bytecode is for another version of Python"
         raise RefusedError(f"Keras {keras.__version__} cannot {action}: {cause}") from error
 
 

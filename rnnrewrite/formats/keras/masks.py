@@ -1,12 +1,11 @@
 """Which mask each layer sees. Keras passes masks on unseen, by rules that change between releases.
 
-| Since  | Change                                                                            |
-| ------ | --------------------------------------------------------------------------------- |
-| 2.10   | MultiHeadAttention reads and passes on masks                                      |
-| 3.0    | a layer that is given an initial state gets no mask; nor is a named one passed on |
-| 3.4    | merged masks are ORed, not ANDed; Multiply, Minimum and Maximum read masks        |
-| 3.11   | a mask given by name is passed on again                                           |
-| 3.16   | recurrent layers and wrappers pass no mask on                                     |
+2.10   MultiHeadAttention reads masks and passes one on.
+3.0    A layer that is given an initial state gets no mask. A mask given by name is not passed on, and
+       a layer that takes a list passes none on.
+3.4    Merges pass a mask on again, but OR where Keras 2 would AND. Multiply, Minimum and Maximum read masks.
+3.11   A mask given by name is passed on again.
+3.16   Recurrent layers and wrappers pass no mask on.
 """
 
 from __future__ import annotations
@@ -113,6 +112,8 @@ class MaskFlow:
         masks = [self.of(given) for given in tensors_in(call.args) or call.inputs]
         if self._number < (3,) or self._number >= (3, 11):
             masks = [*tensors_in(call.kwargs.get("mask"))] or masks
+        if (3,) <= self._number < (3, 4) and not isinstance(next(iter(call.args), tensor), Tensor):
+            return None
         if layer.is_a(*catalog.MERGES, "Concatenate"):
             return self._merged(call, masks)
         if layer.role == "custom" or (layer.is_a("Lambda") and layer.config.get("mask")):

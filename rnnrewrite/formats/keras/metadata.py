@@ -87,7 +87,7 @@ class KerasMetadata:
         """`RNN` keeps its cell where `LSTM` and `GRU` do, so the saved variables still fit."""
 
         def edit(entry: Config) -> None:
-            entry["config"] = around_cell(entry["class_name"], entry["config"], names_modules=False)
+            entry["config"] = around_cell(entry["class_name"], entry["config"])
             entry["class_name"] = "RNN"
 
         self._edit(record, edit)

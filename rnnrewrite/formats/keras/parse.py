@@ -50,15 +50,19 @@ def input_shape(layer: Layer) -> list[int | None] | None:
 class _Parser:
     def __init__(self, generation: int) -> None:
         self._generation = generation
-        self._shared: dict[int, Layer] = {}
+        self._by_identity: dict[int, Layer] = {}
+        self._by_name: dict[tuple[str, str], Layer] = {}
 
     def layer(self, entry: Config, fallback_name: str) -> Layer:
-        if (identity := entry.get("shared_object_id")) in self._shared:
-            return self._shared[identity]
         kind, config = entry["class_name"], entry["config"]
         if isinstance(config, list):  # A Sequential before Keras 2.2.3.
             config = {"layers": config}
         config["name"] = entry.get("name") or config.get("name") or fallback_name
+        if (identity := entry.get("shared_object_id")) is not None:
+            # Later releases leave the mark off the first mention of a layer that models share.
+            first = self._by_identity.get(identity) or self._by_name.get((kind, config["name"]))
+            if first and first.envelope.setdefault("shared_object_id", identity) == identity:
+                return first
         envelope = {
             k: v for k, v in entry.items() if k not in ("class_name", "config", "name", "inbound_nodes")
         }
@@ -72,8 +76,9 @@ class _Parser:
             layer.role = "custom"
         else:
             self._complete(layer)
+        self._by_name[kind, layer.name] = layer
         if identity is not None:
-            self._shared[identity] = layer
+            self._by_identity[identity] = layer
         return layer
 
     def _is_operation(self, entry: Config) -> bool:
@@ -81,8 +86,9 @@ class _Parser:
             return entry["class_name"] in catalog.KERAS_2_OPERATIONS
         if module := entry.get("module"):
             return module.startswith(("keras.src.ops.", "keras.ops"))
-        is_input = entry["class_name"] == "InputLayer"
-        return "inbound_nodes" in entry and "trainable" not in entry["config"] and not is_input
+        config = entry["config"]
+        is_layer = "trainable" in config or ("dtype" in config and catalog.is_builtin(entry))
+        return "inbound_nodes" in entry and not is_layer
 
     def _complete(self, layer: Layer) -> None:
         config = layer.config
@@ -155,9 +161,9 @@ class _Parser:
 
     def _call(self, layer: Layer, node: Any, triples: Callable[[Any], Any]) -> Call:
         if self._generation == 3:
-            args, kwargs = substitute([node["args"], node["kwargs"]], _is_keras_tensor, _from_keras_tensor)
-            return Call(layer, args if isinstance(args, list) else without_tuples(args), kwargs)
-        kwargs = {}
+            given = without_tuples([node["args"], node["kwargs"]])
+            return Call(layer, *substitute(given, _is_keras_tensor, _from_keras_tensor))
+        kwargs: Config = {}
 
         def argument(item: list[Any]) -> Any:
             kwargs.update(triples(item[3]) if len(item) > 3 and item[3] else {})
@@ -210,7 +216,7 @@ def _is_keras_tensor(value: Any) -> bool:
 
 
 def _from_keras_tensor(entry: Config) -> _Reference:
-    spec = without_tuples(entry["config"])
+    spec = dict(entry["config"])
     layer, call, position = spec.pop("keras_history")
     return _Reference(layer, call, position, spec)
 

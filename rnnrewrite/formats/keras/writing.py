@@ -11,6 +11,7 @@ from rnnrewrite.formats.keras.dialect import (
     change_generation,
     drop_release_quirks,
     too_new_for_tensorflow_2_10,
+    untie,
 )
 from rnnrewrite.formats.keras.emit import emit
 from rnnrewrite.formats.keras.hdf5 import write_hdf5
@@ -18,6 +19,7 @@ from rnnrewrite.formats.keras.layout import to_channels_last
 from rnnrewrite.formats.keras.model import Container, KerasModel, Release, Training, tensors_in
 from rnnrewrite.formats.keras.padding import keep_masked_outputs
 from rnnrewrite.formats.keras.parse import input_shape
+from rnnrewrite.formats.keras.short_masks import pad_short_masks
 from rnnrewrite.formats.keras.wiring import MaskPlan, plan_masks, wire_masks
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.targets import Format
@@ -33,6 +35,8 @@ def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -
     container: Container = "archive" if format is Format.KERAS else "hdf5"
     try:
         result = restated(model, generation)
+        if generation == 2:
+            pad_short_masks(result)
         renamed = dict(zip(model.output_names, result.network.output_names()))
         training = carry_training(result, generation, container, renamed)
         result.release = stamp(generation)
@@ -79,6 +83,8 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     for plan in plans:
         keep_masked_outputs(plan, writer, generation, model.notes)
         wire_masks(plan, generation)
+    if generation == 3:
+        untie(model)
     if generation == 3 and plans[0].reaches_loss and writer.number < (3, 16):
         model.notes.append(
             "Keras 3.16 passes no mask from a recurrent layer to the loss: train with sample weights there"
