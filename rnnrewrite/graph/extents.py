@@ -1,0 +1,50 @@
+"""Proves sizes equal, within one graph, where they are not known until run time."""
+
+from typing import TypeAlias
+
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.values import attribute
+
+Extent: TypeAlias = int | tuple[Tensor, int]
+"""A size, or the earliest tensor and axis known to have it."""
+
+
+def extent(graph: Graph, tensor: Tensor, axis: int) -> Extent:
+    while (known := graph.size(tensor, axis)) is None:
+        if (stated := _stated_size(graph, tensor, axis)) is not None:
+            return stated
+        node = graph.producer(tensor, "Cast", "ReverseSequence", "ReverseV2", "Transpose")
+        if node is not None and node.op == "Transpose":
+            order = graph.integers(graph.inputs(node)[1])
+            node, axis = (None, axis) if order is None else (node, order[axis])
+        if node is None:
+            return graph.source(tensor), axis
+        tensor = graph.inputs(node)[0]
+    return known
+
+
+def _stated_size(graph: Graph, tensor: Tensor, axis: int) -> Extent | None:
+    reshape = graph.producer(tensor, "Reshape")
+    sizes = reshape and graph.producer(graph.inputs(reshape)[1], "Pack")
+    stated = sizes and value_as_extent(graph, graph.inputs(sizes)[axis])
+    return None if stated == -1 else stated
+
+
+def measured(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:
+    """The tensor and axis whose size a scalar is: `shape(tensor)[axis]`."""
+    node = graph.producer(scalar, "StridedSlice")
+    if node is None or attribute(node, "shrink_axis_mask") != 1:
+        return None
+    sizes, begin, *_ = graph.inputs(node)
+    shape, axis = graph.producer(sizes, "Shape"), graph.integers(begin)
+    return None if shape is None or not axis else (graph.inputs(shape)[0], axis[0])
+
+
+def value_as_extent(graph: Graph, scalar: Tensor) -> Extent | None:
+    # Keras takes the maximum of a scalar.
+    while (node := graph.producer(scalar, "Max")) is not None and graph.shape(graph.inputs(node)[0]) == ():
+        scalar = graph.inputs(node)[0]
+    if (known := graph.integers(scalar)) is not None:
+        return known[0] if len(known) == 1 else None
+    origin = measured(graph, scalar)
+    return None if origin is None else extent(graph, *origin)

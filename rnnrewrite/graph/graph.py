@@ -1,0 +1,256 @@
+"""One editable view of a GraphDef or a FunctionDef."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from rnnrewrite.graph.ports import position_of, port_at
+from rnnrewrite.graph.values import Node, Shape, read_array, read_shape
+
+if TYPE_CHECKING:
+    from rnnrewrite.graph.module import Module
+
+
+class Tensor(NamedTuple):
+    """An output of a node, or an argument of a function.
+
+    A function groups a node's outputs into named ports and counts within each. A top graph has no ports.
+    """
+
+    node: str
+    slot: int = 0
+    port: str = ""
+
+    @staticmethod
+    def parse(text: str) -> "Tensor":
+        node, *rest = text.split(":")
+        if len(rest) == 2:
+            return Tensor(node, int(rest[1]), rest[0])
+        return Tensor(node, int(rest[0])) if rest else Tensor(node)
+
+    def __str__(self) -> str:
+        if self.port:
+            return f"{self.node}:{self.port}:{self.slot}"
+        return f"{self.node}:{self.slot}" if self.slot else self.node
+
+
+def node_name(reference: str) -> str:
+    return reference.lstrip("^").partition(":")[0]
+
+
+class Graph:
+    """Edits go straight to the protobuf, except that unused nodes stay until `sweep`."""
+
+    def __init__(self, module: "Module", function: Any = None) -> None:
+        self.module = module
+        self.function = function
+        self.name: str = function.signature.name if function else ""
+        self.edited = False
+        self.inferred_shapes: dict[Tensor, Shape | None] = {}
+        self._node_list = function.node_def if function else module.graph_def.node
+        self._successors: dict[Tensor, Tensor] = {}
+        self._loose: set[str] = set()
+        self._name_counts: dict[str, int] = defaultdict(int)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self._node_list}
+
+    @cached_property
+    def arguments(self) -> dict[str, int]:
+        """Each argument's position, by name."""
+        arguments = self.function.signature.input_arg if self.function else ()
+        return {argument.name: position for position, argument in enumerate(arguments)}
+
+    @property
+    def results(self) -> list[Tensor]:
+        function = self.function
+        return [Tensor.parse(function.ret[result.name]) for result in function.signature.output_arg]
+
+    def find(self, *ops: str) -> list[Node]:
+        return [node for node in self._node_list if node.op in ops]
+
+    @staticmethod
+    def inputs(node: Node) -> list[Tensor]:
+        return [Tensor.parse(text) for text in node.input if not text.startswith("^")]
+
+    @staticmethod
+    def controls(node: Node) -> list[str]:
+        return [text for text in node.input if text.startswith("^")]
+
+    def output(self, node: Node, position: int = 0) -> Tensor:
+        if not self.function:
+            return Tensor(node.name, position)
+        port, slot = port_at(node, position)
+        return Tensor(node.name, slot, port)
+
+    def source(self, tensor: Tensor) -> Tensor:
+        """The tensor behind any identities."""
+        while (node := self.nodes.get(tensor.node)) is not None and node.op in ("Identity", "IdentityN"):
+            tensor = Tensor.parse(node.input[tensor.slot])
+        return tensor
+
+    def producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        """The node that computes the tensor, identities aside, if it is one of `ops` (or there are none)."""
+        node = self.nodes.get(self.source(tensor).node)
+        return node if node is not None and (not ops or node.op in ops) else None
+
+    def constant(self, tensor: Tensor) -> NDArray[Any] | None:
+        node = self.producer(tensor, "Const")
+        return None if node is None else read_array(node.attr["value"].tensor)
+
+    def integers(self, tensor: Tensor) -> list[int] | None:
+        value = self.constant(tensor)
+        return None if value is None else [int(item) for item in value.ravel()]
+
+    def shape(self, tensor: Tensor) -> Shape | None:
+        if tensor in self.inferred_shapes:
+            return self.inferred_shapes[tensor]
+        if tensor.node in self.arguments:
+            return self._argument_shape(self.arguments[tensor.node])
+        node = self.nodes[tensor.node]
+        if node.op == "Const":
+            return read_shape(node.attr["value"].tensor.tensor_shape)
+        shapes = node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else ()
+        position = 0 if len(shapes) == 1 else position_of(node, tensor.port, tensor.slot)
+        if position is not None and position < len(shapes):
+            return read_shape(shapes[position])
+        if node.op == "Placeholder" and "shape" in node.attr:
+            return read_shape(node.attr["shape"].shape)
+        return self.shape(self.source(tensor)) if node.op in ("Identity", "IdentityN") else None
+
+    def size(self, tensor: Tensor, axis: int) -> int | None:
+        shape = self.shape(tensor)
+        return shape[axis] if shape and -len(shape) <= axis < len(shape) else None
+
+    def _argument_shape(self, position: int) -> Shape | None:
+        function = self.function
+        if position in function.arg_attr and "_output_shapes" in function.arg_attr[position].attr:
+            return next(map(read_shape, function.arg_attr[position].attr["_output_shapes"].list.shape), None)
+        shapes = function.attr["_input_shapes"].list.shape if "_input_shapes" in function.attr else ()
+        return read_shape(shapes[position]) if position < len(shapes) else None
+
+    @cached_property
+    def _users(self) -> dict[str, dict[str, None]]:
+        """Who refers to each node. The inner dicts are ordered sets, so that edits are reproducible."""
+        users: dict[str, dict[str, None]] = defaultdict(dict)
+        for node in self._node_list:
+            for text in node.input:
+                users[node_name(text)][node.name] = None
+        return users
+
+    def users(self, name: str) -> list[Node]:
+        """The nodes that take data or control from the named one."""
+        return [self.nodes[user] for user in self._users[name]]
+
+    def consumers(self, tensor: Tensor) -> list[Node]:
+        return [user for user in self.users(tensor.node) if tensor in self.inputs(user)]
+
+    def exposed(self) -> list[Tensor]:
+        """The tensors that are read from outside."""
+        return self.results if self.function else self.module.exposed_tensors
+
+    def is_used(self, tensor: Tensor) -> bool:
+        return tensor in self.exposed() or any(
+            user.op != "Identity" or self.is_used(self.output(user)) for user in self.consumers(tensor)
+        )
+
+    def ancestors(self, names: Iterable[str], *, control: bool = True) -> Iterator[Node]:
+        """The named nodes and all that they need, each after its inputs (TensorFlow 1 back edges aside)."""
+        seen: set[str] = set()
+        pending = [(name, False) for name in reversed(list(names))]
+        while pending:
+            name, ready = pending.pop()
+            if ready:
+                yield self.nodes[name]
+            elif name not in seen and name in self.nodes:
+                seen.add(name)
+                pending.append((name, True))
+                needed = [text for text in self.nodes[name].input if control or not text.startswith("^")]
+                pending.extend((node_name(text), False) for text in reversed(needed))
+
+    def fresh_name(self, wanted: str) -> str:
+        name = wanted
+        while name in self.nodes or name in self.arguments:
+            self._name_counts[wanted] += 1
+            name = f"{wanted}_{self._name_counts[wanted]}"
+        return name
+
+    def add(self, node: Node) -> Node:
+        users, nodes = self._users, self.nodes
+        self._node_list.append(node)
+        nodes[node.name] = self._node_list[-1]
+        for text in node.input:
+            users[node_name(text)][node.name] = None
+        self.edited = True
+        return nodes[node.name]
+
+    def set_inputs(self, node: Node, inputs: Iterable[Tensor | str]) -> None:
+        """Data inputs come first, then control inputs as "^name"."""
+        texts = [str(item) for item in inputs]
+        for name in map(node_name, node.input):
+            self._users[name].pop(node.name, None)
+            self._loose.add(name)
+        node.input[:] = texts
+        for name in map(node_name, texts):
+            self._users[name][node.name] = None
+        self.edited = True
+
+    def overwrite(self, node: Node, replacement: Node) -> None:
+        """Gives a node another op, inputs and attributes. Its name and device stay."""
+        self.set_inputs(node, replacement.input)
+        node.op = replacement.op
+        node.ClearField("experimental_type")
+        node.ClearField("attr")
+        for name, value in replacement.attr.items():
+            node.attr[name].CopyFrom(value)
+        self._loose.add(node.name)
+
+    def redirect(self, old: Tensor, new: Tensor) -> None:
+        """Every use of `old` becomes a use of `new`."""
+        if old == new:
+            return
+        for user in self.consumers(old):
+            data = [new if tensor == old else tensor for tensor in self.inputs(user)]
+            self.set_inputs(user, [*data, *self.controls(user)])
+        for name, text in list(self.function.ret.items()) if self.function else ():
+            if Tensor.parse(text) == old:
+                self.function.ret[name] = str(new)
+        self._successors[old] = new
+        self._loose.update((old.node, new.node))
+        self.edited = True
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """What stands for a tensor that was found before the latest edits."""
+        while tensor in self._successors:
+            tensor = self._successors[tensor]
+        return tensor
+
+    def sweep(self) -> None:
+        """Drops what the edits left unused. A top graph keeps it: anyone may fetch its tensors by name."""
+        loose, self._loose = self._loose, set()
+        self._successors.clear()
+        if not self.function:
+            return
+        kept = {tensor.node for tensor in self.results} | set(self.function.control_ret.values())
+        dead: set[str] = set()
+        while loose:
+            name = loose.pop()
+            if name in self.nodes and name not in kept and name not in dead and not self._users[name]:
+                dead.add(name)
+                for needed in map(node_name, self.nodes[name].input):
+                    self._users[needed].pop(name, None)
+                    loose.add(needed)
+        self.remove(dead)
+
+    def remove(self, names: set[str]) -> None:
+        if not names:
+            return
+        for position in reversed([at for at, node in enumerate(self._node_list) if node.name in names]):
+            del self._node_list[position]
+        for index in ("nodes", "_users"):
+            self.__dict__.pop(index, None)
+        self.edited = True

@@ -1,0 +1,94 @@
+"""Expands every call, so that only loops and branches still have functions, each its own."""
+
+from functools import cache
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.formats.protos import copy, messages
+from rnnrewrite.graph.emit import Emitter, replace
+from rnnrewrite.graph.expr import Leaf
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.module import CALLS, Module, function_references
+from rnnrewrite.graph.ports import output_types
+from rnnrewrite.graph.values import Node
+from rnnrewrite.limits import MAX_INLINED_NODES
+
+
+def inline_calls(module: Module) -> None:
+    @cache
+    def size(graph: Graph) -> int:
+        return len(graph.nodes) + sum(size(module.functions[name]) for _, name in module.callees(graph))
+
+    if size(module.top) > MAX_INLINED_NODES:
+        raise InputError(f"its calls expand to more than the limit of {MAX_INLINED_NODES:,} nodes")
+    _inline_into(module.top)
+    module.settle()
+
+
+def _inline_into(graph: Graph) -> None:
+    module, pending = graph.module, list(graph.nodes.values())
+    while pending:
+        node = pending.pop()
+        if node.op in module.functions:
+            _make_call_op(graph, node)
+        if node.op in CALLS:
+            pending += _expand(graph, node, module.functions[node.attr["f"].func.name])
+            continue
+        for reference in function_references(node):
+            module.release([reference.name])
+            own = module.add_function(module.functions[reference.name].function)
+            reference.name, graph.edited = own.name, True
+            _inline_into(own)
+
+
+def _make_call_op(graph: Graph, node: Node) -> None:
+    """Old graphs call a function by using its name as an op."""
+    signature = graph.module.functions[node.op].function.signature
+    for slot, result in enumerate(signature.output_arg) if graph.function else ():
+        graph.redirect(Tensor(node.name, 0, result.name), Tensor(node.name, slot, "output"))
+    node.attr["f"].func.name, node.op = node.op, "StatefulPartitionedCall"
+    node.attr["Tout"].list.type.extend(result.type for result in signature.output_arg)
+
+
+def _expand(graph: Graph, call: Node, callee: Graph) -> list[Node]:
+    arguments = dict(zip(callee.arguments, graph.inputs(call)))
+    prefix = graph.fresh_name(f"{call.name}/inlined")
+    graph.add(messages.NodeDef(name=prefix, op="NoOp", input=graph.controls(call)))
+
+    def moved(tensor: Tensor) -> Tensor:
+        if tensor.node in arguments:
+            return arguments[tensor.node]
+        name = f"{prefix}/{tensor.node}"
+        if graph.function:
+            return tensor._replace(node=name)
+        return Tensor(name, _position(callee, tensor))
+
+    added = []
+    for original in callee.nodes.values():
+        node = copy(original)
+        node.name = f"{prefix}/{original.name}"
+        awaited = [text.removeprefix("^") for text in callee.controls(original)]
+        controls = [arguments[name].node if name in arguments else f"{prefix}/{name}" for name in awaited]
+        if graph.controls(call) and original.op != "Const":
+            controls.append(prefix)
+        node.input[:] = [
+            *(str(moved(tensor)) for tensor in callee.inputs(original)),
+            *(f"^{n}" for n in controls),
+        ]
+        added.append(graph.add(node))
+    emitter = Emitter(graph, call.name)
+    emitter.reads += [f"^{prefix}/{name}" for name in sorted(callee.function.control_ret.values())]
+    types = [result.type for result in callee.function.signature.output_arg]
+    results = {slot: Leaf(moved(tensor), types[slot]) for slot, tensor in enumerate(callee.results)}
+    replace(graph, call, results, emitter)
+    return added
+
+
+def _position(callee: Graph, tensor: Tensor) -> int:
+    node = callee.nodes[tensor.node]
+    if node.op in callee.module.functions:
+        ports = [
+            (result.name, 0) for result in callee.module.functions[node.op].function.signature.output_arg
+        ]
+    else:
+        ports = [output[:2] for output in output_types(node)]
+    return ports.index((tensor.port, tensor.slot))

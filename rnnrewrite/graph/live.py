@@ -1,0 +1,53 @@
+"""A module as a live TensorFlow graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rnnrewrite.errors import InputError, brief
+from rnnrewrite.formats.protos import serialize
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.values import attribute
+
+
+@contextmanager
+def imported(module: Module) -> Iterator[Any]:
+    """The module as TensorFlow's default graph."""
+    import tensorflow as tf
+
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(serialize(module.graph_def)), name="")
+        yield graph
+
+
+def plain_cpu_config() -> Any:
+    """For a session that runs the graph as it is written, on the CPU."""
+    import tensorflow as tf
+
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = config.graph_options.optimizer_options.L0
+    return config
+
+
+def infer_shapes(module: Module) -> None:
+    """For the top graph of a file that records none."""
+    probe = module.copy()
+    for node in probe.top.find("BiasAdd"):
+        # The shape is the same in either format, and TensorFlow refuses NCHW at rank 2.
+        if attribute(node, "data_format") == "NCHW":
+            node.op = "Identity"
+            probe.top.set_inputs(node, node.input[:1])
+            del node.attr["data_format"]
+    try:
+        with imported(probe) as graph:
+            module.top.inferred_shapes = {
+                Tensor(operation.name, slot): None
+                if output.shape.rank is None
+                else tuple(output.shape.as_list())
+                for operation in graph.get_operations()
+                for slot, output in enumerate(operation.outputs)
+            }
+    except Exception as error:
+        raise InputError(f"TensorFlow cannot import the graph: {brief(error)}") from error

@@ -1,0 +1,135 @@
+"""Tidies a graph without state for a format without control edges: merges equal nodes and folds constants."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from rnnrewrite.formats.protos import copy, serialize
+from rnnrewrite.graph.emit import replace
+from rnnrewrite.graph.expr import Constant
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.module import BRANCHES, LOOPS, Module, function_references
+from rnnrewrite.graph.ports import op_definition, output_types
+from rnnrewrite.graph.live import imported, plain_cpu_config
+from rnnrewrite.graph.trace import body_of, is_invariant
+from rnnrewrite.graph.values import Node, numpy_type
+
+
+def simplify(module: Module, *, fold: bool) -> None:
+    _simplify(module.top, fold)
+    module.settle()
+
+
+def _simplify(graph: Graph, fold: bool) -> None:
+    if graph.function:
+        graph.function.ClearField("control_ret")
+        graph.function.signature.ClearField("control_output")
+    # TensorFlow 1's conditionals and loops are built from control edges and identities.
+    if graph.find("Switch"):
+        return _fold_constants(graph) if fold else None
+    for node in graph.nodes.values():
+        if graph.controls(node):
+            graph.set_inputs(node, graph.inputs(node))
+    if fold:
+        _fold_constants(graph)
+    _merge_equal_nodes(graph)
+    for node in _live(graph):
+        for reference in function_references(node):
+            inner = graph.module.functions[reference.name]
+            if fold:
+                _pass_constants(graph, node, inner)
+            _simplify(inner, fold)
+
+
+def _live(graph: Graph) -> list[Node]:
+    return list(graph.ancestors(tensor.node for tensor in graph.exposed()))
+
+
+def _is_pure(node: Node) -> bool:
+    return not (
+        op_definition(node.op).is_stateful or node.op.startswith("Placeholder") or function_references(node)
+    )
+
+
+def _merge_equal_nodes(graph: Graph) -> None:
+    first_by_content: dict[bytes, str] = {}
+    duplicates: dict[str, str] = {}
+
+    def merged(tensor: Tensor) -> Tensor:
+        source = graph.source(tensor)
+        return source._replace(node=duplicates.get(source.node, source.node))
+
+    for node in _live(graph):
+        graph.set_inputs(node, map(merged, graph.inputs(node)))
+        if _is_pure(node):
+            content = hashlib.sha256(repr((node.op, list(node.input))).encode())
+            for name in sorted(name for name in node.attr if not name.startswith("_")):
+                content.update(name.encode() + serialize(node.attr[name]))
+            duplicates[node.name] = first_by_content.setdefault(content.digest(), node.name)
+
+
+def _fold_constants(graph: Graph) -> None:
+    import tensorflow as tf
+
+    constant: dict[str, Node] = {}
+    for node in (live := _live(graph)):
+        known = all(tensor.node in constant for tensor in graph.inputs(node)) and not graph.controls(node)
+        foldable = known and _is_pure(node) and not node.op.startswith(("PyFunc", "Switch", "Enter", "Merge"))
+        if foldable and all(numpy_type(dtype) is not None for *_, dtype in output_types(node)):
+            constant[node.name] = node
+    needed = {tensor.node for node in live if node.name not in constant for tensor in graph.inputs(node)}
+    needed |= {tensor.node for tensor in graph.exposed()}
+    frontier = [
+        node
+        for name, node in constant.items()
+        if name in needed and graph.producer(graph.output(node), "Const") is None
+    ]
+    if not frontier:
+        return
+    scratch = _as_top_graph(graph, graph.ancestors(node.name for node in frontier))
+    with imported(scratch), tf.compat.v1.Session(config=plain_cpu_config()) as session:
+        values = session.run(
+            [[f"{node.name}:{at}" for at in range(len(output_types(node)))] for node in frontier]
+        )
+    for node, outputs in zip(frontier, values):
+        arrays = [np.asarray(value, numpy_type(kind[2])) for value, kind in zip(outputs, output_types(node))]
+        replace(graph, node, dict(enumerate(map(Constant, arrays))))
+
+
+def _as_top_graph(graph: Graph, nodes: Iterable[Node]) -> Module:
+    def flat(tensor: Tensor) -> str:
+        ports = [output[:2] for output in output_types(graph.nodes[tensor.node])]
+        return f"{tensor.node}:{ports.index((tensor.port, tensor.slot))}" if tensor.port else str(tensor)
+
+    module = Module.empty(like=graph.module)
+    for original in nodes:
+        node = copy(original)
+        node.input[:] = map(flat, graph.inputs(original))
+        module.graph_def.node.append(node)
+    return module
+
+
+def _pass_constants(graph: Graph, node: Node, inner: Graph) -> None:
+    """Copies constants into a function that holds a recurrent layer, whose weights they may be."""
+    if node.op not in (*LOOPS, *BRANCHES) or not any(
+        each.find("PyFuncStateless") for each in _functions_within(inner)
+    ):
+        return
+    passed = graph.inputs(node)[node.op in BRANCHES :]
+    for name, position in inner.arguments.items():
+        constant = graph.producer(passed[position], "Const")
+        if constant is not None and (node.op in BRANCHES or is_invariant(body_of(graph, node), position)):
+            own = copy(constant)
+            own.name = inner.fresh_name(f"{name}/constant")
+            new = inner.output(inner.add(own))
+            for user in inner.consumers(Tensor(name)):
+                if user.op != "Identity" or inner.output(user) not in inner.results:
+                    inner.set_inputs(user, [new if t == Tensor(name) else t for t in inner.inputs(user)])
+
+
+def _functions_within(graph: Graph) -> list[Graph]:
+    callees = (
+        graph.module.functions[r.name] for node in graph.nodes.values() for r in function_references(node)
+    )
+    return [graph, *(inner for callee in callees for inner in _functions_within(callee))]
