@@ -1,0 +1,137 @@
+"""The one value that every recurrent layer is lifted to, and that every target lowers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import TypeAlias
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr
+from rnnrewrite.graph.values import BOOL, Node
+from rnnrewrite.recurrence.activations import SIGMOID, TANH, Activation
+
+
+class Kind(str, Enum):
+    """With a = x·W + b and q = h·R, gates in the order in which the weights hold them:
+
+    LSTM  i f g o   c' = f c + i g,  h' = o squash(c')
+    GRU   z r n     h' = z h + (1 - z) n,  n = candidate(a + r (q + recurrent bias)) if `reset_after`,
+                    and otherwise candidate(a + (r h)·R)
+    RNN   h         h' = candidate(a + q)
+    """
+
+    LSTM = "LSTM"
+    GRU = "GRU"
+    RNN = "RNN"
+
+    @property
+    def gates(self) -> int:
+        return {Kind.LSTM: 4, Kind.GRU: 3, Kind.RNN: 1}[self]
+
+
+@dataclass(frozen=True)
+class Cell:
+    kind: Kind
+    units: int
+    gate: Activation = SIGMOID
+    candidate: Activation = TANH
+    squash: Activation = TANH
+    reset_after: bool = False
+    projected_units: int | None = None
+
+    @property
+    def width(self) -> int:
+        """Of all gates side by side."""
+        return self.kind.gates * self.units
+
+    @property
+    def state_widths(self) -> tuple[int, ...]:
+        """Of h, which is also the output, and for an LSTM of c."""
+        return (self.projected_units or self.units, self.units) if self.kind is Kind.LSTM else (self.units,)
+
+    @property
+    def activations(self) -> tuple[Activation, ...]:
+        used = {Kind.LSTM: slice(0, 3), Kind.GRU: slice(0, 2), Kind.RNN: slice(1, 2)}[self.kind]
+        return (self.gate, self.candidate, self.squash)[used]
+
+
+@dataclass(frozen=True)
+class Weights:
+    kernel: Expr
+    """[features, width]"""
+    recurrent_kernel: Expr
+    """[width of h, width]"""
+    bias: Expr
+    """[width]"""
+    recurrent_bias: Expr | None = None
+    """[units], inside the product with r. Only a GRU with `reset_after` has it."""
+    projection: Expr | None = None
+    """[units, projected units]"""
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    layer: str
+    cell: Cell
+    weights: Weights
+    dtype: int
+    inputs: Expr
+    """[steps, batch, features]"""
+    initial: tuple[Expr, ...]
+    """[batch, width] each"""
+    mask: Expr | None = None
+    """[any number of steps, batch]. A masked step leaves the state as it is."""
+    backward: bool = False
+    """Runs from the last step to the first. Outputs stay in the order of the inputs."""
+    emits_state: bool = False
+    """A masked step emits the state that it holds, instead of zeros."""
+    right_padded: bool = False
+    """The graph proves that in each row the masked steps come last."""
+
+    @cached_property
+    def steps(self) -> Expr:
+        return ops.size(self.inputs, 0)
+
+    @cached_property
+    def batch(self) -> Expr:
+        return ops.size(self.inputs, 1)
+
+    @cached_property
+    def valid(self) -> Expr:
+        """The mask, with as many steps as the inputs."""
+        assert self.mask is not None
+        return fit_mask(self.mask, self.steps, self.batch)
+
+
+def fit_mask(mask: Expr, steps: Expr, *other_sizes: ops.Size) -> Expr:
+    """Cuts a time-major mask to `steps`, or extends it with masked steps."""
+    extended = ops.concat([mask, ops.full([steps, *other_sizes], False, BOOL)], 0)
+    return ops.part(extended, 0, 0, steps, rank=1 + len(other_sizes))
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: Expr
+    """[steps, batch, width of h]"""
+    final: tuple[Expr, ...]
+
+
+Lowering: TypeAlias = Callable[[Recurrence], Result]
+
+Rewiring: TypeAlias = list[tuple[Node, Mapping[int, Expr]]]
+"""New definitions for outputs of nodes, by position."""
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """A piece of a graph, understood as one or more recurrences."""
+
+    cell: Cell
+    dtype: int
+    rewire: Callable[[Lowering], Rewiring]
+    warnings: tuple[str, ...] = ()
+
+
+class NotLiftable(Exception):
+    """The message says why, in the user's terms."""

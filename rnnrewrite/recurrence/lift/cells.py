@@ -1,0 +1,193 @@
+"""Reads a cell off the normal form of a step.
+
+Each reader guesses the gates from the terms, builds the cell's equations from its guess, and accepts
+only if they equal the step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr
+from rnnrewrite.recurrence import Cell, Kind, NotLiftable, Weights
+from rnnrewrite.recurrence.activations import LINEAR
+from rnnrewrite.recurrence.lift.algebra import Activated, Bias, Carried, Columns, Item, Polynomial, Projection
+
+_UNKNOWN = "its arithmetic is not that of an LSTM, GRU or SimpleRNN"
+
+
+@dataclass(frozen=True)
+class Gate:
+    """x·kernel + state·recurrent_kernel + the biases."""
+
+    item: Item | None = None
+    kernel: Columns | None = None
+    """None with an `item`: the product was taken before the loop, and the item's columns are this gate's."""
+    state: Polynomial | None = None
+    recurrent_kernel: Columns | None = None
+    biases: tuple[Columns, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reading:
+    cell: Cell
+    states: tuple[int, ...]
+    """The loop variables that hold h and c."""
+    gates: tuple[Gate, ...]
+    recurrent_biases: tuple[Columns, ...] = ()
+
+    @property
+    def sequence(self) -> int:
+        """The loop variable that holds the inputs."""
+        assert self.gates[0].item is not None
+        return self.gates[0].item.position
+
+    @property
+    def projected_outside(self) -> bool:
+        return self.gates[0].kernel is None
+
+    def weights(self, dtype: int, outer_kernels: Sequence[Columns] = ()) -> Weights:
+        """`outer_kernels` are each gate's, for a product taken before the loop."""
+        zeros = ops.full([self.cell.units], 0, dtype)
+
+        def total(vectors: Sequence[Columns]) -> Expr:
+            terms = [joined([vector], rank=1) for vector in vectors] or [zeros]
+            return sum(terms[1:], terms[0])
+
+        kernels = outer_kernels or [gate.kernel for gate in self.gates if gate.kernel]
+        return Weights(
+            joined(kernels, rank=2),
+            joined([gate.recurrent_kernel for gate in self.gates if gate.recurrent_kernel], rank=2),
+            ops.concat([total(gate.biases) for gate in self.gates], 0),
+            total(self.recurrent_biases) if self.cell.reset_after else None,
+        )
+
+
+def joined(ranges: Sequence[Columns], rank: int) -> Expr:
+    """The ranges side by side. Neighbours are not cut apart only to be joined again."""
+    runs = [ranges[0]]
+    for columns in ranges[1:]:
+        if columns.source is runs[-1].source and columns.start == runs[-1].stop:
+            runs[-1] = replace(runs[-1], stop=columns.stop)
+        else:
+            runs.append(columns)
+    pieces = [
+        run.source
+        if run.stop - run.start == run.source_width
+        else ops.part(run.source, rank - 1, run.start, run.stop - run.start, rank=rank)
+        for run in runs
+    ]
+    return ops.concat(pieces, rank - 1)
+
+
+def read_cell(updates: dict[int, Polynomial], units: int) -> Reading:
+    """`updates` gives the next value of each state, by its place among the loop's variables."""
+    for states in permutations(updates) if len(updates) <= 2 else ():
+        for reader in (_lstm,) if len(states) == 2 else (_gru, _simple):
+            reading = reader(units, *((Carried(position), updates[position]) for position in states))
+            if reading is not None and _is_consistent(reading):
+                return reading
+    raise NotLiftable(_UNKNOWN)
+
+
+def _is_consistent(reading: Reading) -> bool:
+    """Every gate reads the same input, and none is spread to the cell's width by broadcasting."""
+    gates = reading.gates
+    if any(gate.item is None or gate.recurrent_kernel is None for gate in gates):
+        return False
+    weights = [*reading.recurrent_biases]
+    weights += [w for gate in gates for w in (gate.kernel, gate.recurrent_kernel, *gate.biases) if w]
+    widths: set[int | None] = {columns.stop - columns.start for columns in weights}
+    items = [gate.item for gate in gates if gate.item]
+    if reading.projected_outside:
+        widths |= {item.width for item in items}
+    elif not all(item.whole for item in items):
+        return False
+    inputs = {(item.position, gate.kernel is None) for item, gate in zip(items, gates)}
+    return len(inputs) == 1 and widths == {reading.cell.units}
+
+
+def _gate(argument: Polynomial, state: Polynomial | None) -> Gate:
+    """The gate with this argument, or an empty one if it is not affine in the input and `state`."""
+    gate = Gate()
+    for monomial, coefficient in argument.terms:
+        atom = next(iter(monomial)) if len(monomial) == 1 and coefficient == 1 else None
+        item = atom.operand.only_atom() if isinstance(atom, Projection) else atom
+        if isinstance(atom, Bias):
+            gate = replace(gate, biases=(*gate.biases, atom.vector))
+        elif isinstance(item, Item) and gate.item is None:
+            gate = replace(gate, item=item, kernel=atom.matrix if isinstance(atom, Projection) else None)
+        elif isinstance(atom, Projection) and atom.operand == state and gate.state is None:
+            gate = replace(gate, state=state, recurrent_kernel=atom.matrix)
+        else:
+            return Gate()
+    return replace(gate, biases=tuple(sorted(gate.biases, key=lambda columns: columns.order)))
+
+
+def _activations(value: Polynomial) -> list[Activated]:
+    """In an order that does not depend on hashing, so that results are reproducible."""
+    return sorted({atom for atom in value.atoms() if isinstance(atom, Activated)}, key=_order)
+
+
+def _order(atom: Activated) -> list[tuple[int, int]]:
+    return sorted(inner.matrix.order for inner in atom.argument.atoms() if isinstance(inner, Projection))
+
+
+def _simple(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
+    h, new_h = update
+    activated = new_h.as_factor().only_atom()
+    if not isinstance(activated, Activated):
+        return None
+    cell = Cell(Kind.RNN, units, candidate=activated.activation)
+    return Reading(cell, (h.position,), (_gate(activated.argument, Polynomial.of(h)),))
+
+
+def _lstm(
+    units: int, hidden: tuple[Carried, Polynomial], memory: tuple[Carried, Polynomial]
+) -> Reading | None:
+    (h, new_h), (c, new_c) = hidden, memory
+    of = Polynomial.of
+    if len(_activations(new_c)) != 3:
+        return None
+    for i, f, g in permutations(_activations(new_c)):
+        if new_c != of(f, c) + of(i, g) or i.activation != f.activation:
+            continue
+        squashes = [atom for atom in _activations(new_h) if atom.argument == new_c]
+        squashed = of(squashes[0]) if squashes else new_c
+        for o in _activations(new_h):
+            if o not in squashed.atoms() and o.activation == f.activation and new_h == of(o) * squashed:
+                squash = squashes[0].activation if squashes else LINEAR
+                cell = Cell(Kind.LSTM, units, f.activation, g.activation, squash)
+                gates = tuple(_gate(gate.argument, of(h)) for gate in (i, f, g, o))
+                return Reading(cell, (h.position, c.position), gates)
+    return None
+
+
+def _gru(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
+    h, new_h = update
+    of = Polynomial.of
+    pairs = permutations(_activations(new_h)) if len(_activations(new_h)) == 2 else ()
+    z, n = next(((z, n) for z, n in pairs if new_h == of(z, h) + of(n) - of(z, n)), (None, None))
+    if z is None or n is None:
+        return None
+
+    def reading(
+        r: Activated, candidate: Gate, recurrent_biases: tuple[Columns, ...] | None
+    ) -> Reading | None:
+        cell = Cell(Kind.GRU, units, z.activation, n.activation, reset_after=recurrent_biases is not None)
+        gates = (_gate(z.argument, of(h)), _gate(r.argument, of(h)), candidate)
+        return (
+            Reading(cell, (h.position,), gates, recurrent_biases or ())
+            if r.activation == z.activation
+            else None
+        )
+
+    for r, inner in permutations(_activations(n.argument), 2):
+        recurrent, rest = _gate(inner.argument, of(h)), _gate(n.argument - of(r, inner), None)
+        if inner.activation == LINEAR and recurrent.state and not recurrent.item:
+            return reading(r, replace(rest, recurrent_kernel=recurrent.recurrent_kernel), recurrent.biases)
+    for atom in n.argument.atoms():
+        if isinstance(atom, Projection) and len(resets := _activations(atom.operand)) == 1:
+            return reading(resets[0], _gate(n.argument, of(resets[0], h)), None)
+    return None

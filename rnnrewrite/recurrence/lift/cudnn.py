@@ -1,0 +1,184 @@
+"""Lifts CudnnRNN, CudnnRNNV2 and CudnnRNNV3."""
+
+from dataclasses import dataclass
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.extents import extent, value_as_extent
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.transposes import unreversed
+from rnnrewrite.graph.values import BOOL, INT32, Node, attribute
+from rnnrewrite.recurrence import Kind, Lifted, Lowering, NotLiftable, Recurrence, Rewiring
+from rnnrewrite.recurrence.lift.cudnn_node import Layout, directions_of, kind_of
+from rnnrewrite.recurrence.lift.cudnn_weights import Buffer, unpack
+from rnnrewrite.targets import GateOrder
+
+
+class UnknownSizes(NotLiftable):
+    def __init__(self) -> None:
+        super().__init__(
+            "the graph does not say how many layers and units it has; give input_h a static shape"
+        )
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """The sequence that an op steps through, with the reversals around the op folded in."""
+
+    inputs: Expr
+    mask: Expr | None
+    backward: bool = False
+    restorers: tuple[Node, ...] | None = None
+    """The ReverseSequence nodes that put the op's output back in order, if one reversed its input."""
+
+
+def time_axis(node: Node) -> int:
+    return 0 if attribute(node, "time_major", True) else 1
+
+
+def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Tensor | None) -> Lifted:
+    """`mask` takes the place of the lengths that were counted from it. See `can_take_mask`."""
+    dtype, layout, axis = node.attr["T"].type, _layout(graph, node), time_axis(node)
+    _, input_h, input_c, params, *_ = graph.inputs(node)
+    if layout.layers > 1 and attribute(node, "dropout", 0) and attribute(node, "is_training", True):
+        raise NotLiftable(
+            "its dropout is random in a way that only cuDNN knows; export it with is_training=False"
+        )
+    warnings = _check_buffer(graph.size(params, 0), layout, order)
+    if node.op == "CudnnRNNV3" and mask is None and not _is_full_length(graph, node):
+        warnings += (
+            "cuDNN defines no final state for a row of length 0; the result returns the initial one",
+        )
+    weights = unpack(Buffer(graph, params, dtype), layout, order)
+    timeline = _timeline(graph, node, mask)
+    cell, count = layout.cell, layout.layers * layout.directions
+
+    def unstacked(states: Tensor, width: int) -> list[Expr]:
+        # A batch-major op reads the same memory as [layers, batch, width], without transposing it.
+        rows = ops.split(ops.reshape(Leaf(states, dtype), -1, width), count, 0)
+        return [ops.squeeze(Leaf(states, dtype), axis)] if count == 1 else rows
+
+    def stacked(states: list[Expr], width: int) -> Expr:
+        if count == 1:
+            return ops.expand(states[0], axis)
+        return ops.reshape(ops.concat(states, 0), *((-1, count) if axis else (count, -1)), width)
+
+    def rewire(lower: Lowering) -> Rewiring:
+        initial = zip(*(unstacked(*pair) for pair in zip((input_h, input_c), cell.state_widths)))
+        sequence, finals = timeline.inputs, []
+        for depth in range(layout.layers):
+            results = [
+                lower(
+                    Recurrence(
+                        layer, cell, weights[depth, direction], dtype, sequence, next(initial), timeline.mask,
+                        backward=timeline.backward != bool(direction),
+                    )
+                )
+                for direction in range(layout.directions)
+            ]  # fmt: skip
+            sequence = ops.concat([result.outputs for result in results], 2)
+            finals += [result.final for result in results]
+        states = [stacked(list(rows), width) for rows, width in zip(zip(*finals), cell.state_widths)]
+        # The op leaves its other outputs unwritten, or keeps them for its own gradient.
+        outputs: dict[int, Expr] = {2: ops.constant(0, dtype), **dict(enumerate(states, 1))}
+        if timeline.restorers is None:
+            sequence = ops.reverse(sequence) if timeline.backward else sequence
+        sequence = ops.transpose(sequence, axis, 1 - axis, 2)
+        restored: Rewiring = [(restorer, {0: sequence}) for restorer in timeline.restorers or ()]
+        if timeline.restorers is not None:
+            lengths = Leaf(graph.inputs(node)[4], INT32)
+            sequence = op("ReverseSequence", sequence, lengths, seq_dim=axis, batch_dim=1 - axis)
+        return [*restored, (node, {0: sequence, **outputs})]
+
+    return Lifted(cell, dtype, rewire, warnings)
+
+
+def _layout(graph: Graph, node: Node) -> Layout:
+    x, input_h, input_c, *_ = graph.inputs(node)
+    is_lstm = kind_of(node) is Kind.LSTM
+    states = [input_h, graph.output(node, 1), *([input_c, graph.output(node, 2)] if is_lstm else [])]
+    # With a projection, only c is as wide as the cell.
+    wide = states[2:] if is_lstm and attribute(node, "num_proj") else states
+    rows = next(filter(None, (graph.size(state, time_axis(node)) for state in states)), None)
+    units = next(filter(None, (graph.size(state, 2) for state in wide)), None)
+    if rows is None or units is None:
+        raise UnknownSizes
+    if rows % directions_of(node):
+        raise NotLiftable(f"it is bidirectional, but has {rows} initial states")
+    features = graph.size(x, 2) or ops.size(Leaf(x, node.attr["T"].type), 2)
+    return Layout.of(node, rows // directions_of(node), units, features)
+
+
+def _check_buffer(length: int | None, layout: Layout, order: GateOrder) -> tuple[str, ...]:
+    """Refuses a buffer that cannot be read. Returns what rests on thin evidence."""
+    needed = layout.size
+    if isinstance(needed, int) and length is not None:
+        if length < needed:
+            raise NotLiftable(f"its parameter buffer has {length} values, and its sizes call for {needed}")
+        if length > needed and layout.skips_input:
+            raise NotLiftable(
+                f"under skip_input its buffer has {length} values instead of {needed}, and cuDNN's releases "
+                "differ on where the weights then lie; export it with input_mode='linear_input'"
+            )
+    if order is GateOrder.MIOPEN and (layout.skips_input or layout.cell.projected_units):
+        raise NotLiftable("MIOpen's layout for skip_input and projections is not known; check --gate-order")
+    doubts = {
+        "whether cuDNN adds the input bias under skip_input is not documented; it was added": layout.skips_input,
+        "cuDNN does not document where the projection lies; it was read after the recurrent matrices": bool(
+            layout.cell.projected_units
+        ),
+    }
+    return tuple(
+        f"{doubt}. Confirm with `rnnrewrite record` on a GPU" for doubt, applies in doubts.items() if applies
+    )
+
+
+def _reversal(graph: Graph, node: Node) -> tuple[Tensor, tuple[Node, ...]] | None:
+    """The input in its own order and the nodes that restore the output's, if the op runs between reversals."""
+    x, *_, lengths = graph.inputs(node)
+
+    def is_reversal(other: Node | None) -> bool:
+        return (
+            other is not None
+            and other.op == "ReverseSequence"
+            and graph.source(graph.inputs(other)[1]) == graph.source(lengths)
+            and (attribute(other, "seq_dim"), attribute(other, "batch_dim", 0)) == (axis, 1 - axis)
+        )
+
+    axis, before, output = time_axis(node), graph.producer(x), graph.output(node)
+    after = graph.consumers(output)
+    if not is_reversal(before) or not all(map(is_reversal, after)) or output in graph.exposed():
+        return None
+    return graph.inputs(before)[0], tuple(after)
+
+
+def can_take_mask(graph: Graph, node: Node) -> bool:
+    """False if the input was reversed by the lengths in a way that cannot be folded into the recurrence."""
+    return (
+        _reversal(graph, node) is not None or graph.producer(graph.inputs(node)[0], "ReverseSequence") is None
+    )
+
+
+def _is_full_length(graph: Graph, node: Node) -> bool:
+    x, *_, lengths = graph.inputs(node)
+    steps = extent(graph, x, time_axis(node))
+    if (fill := graph.producer(lengths, "Fill")) is not None:
+        return value_as_extent(graph, graph.inputs(fill)[1]) == steps
+    return set(graph.integers(lengths) or [None]) == {steps}
+
+
+def _timeline(graph: Graph, node: Node, mask: Tensor | None) -> _Timeline:
+    x, axis, dtype = graph.inputs(node)[0], time_axis(node), node.attr["T"].type
+    reversal = _reversal(graph, node) if node.op == "CudnnRNNV3" else None
+    x, restorers = reversal or (x, None)
+    inputs = ops.transpose(Leaf(x, dtype), axis, 1 - axis, 2)
+    if mask is not None:
+        valid = ops.transpose(ops.cast(Leaf(mask), BOOL), axis, 1 - axis)
+    elif node.op == "CudnnRNNV3" and not _is_full_length(graph, node):
+        lengths = ops.expand(Leaf(graph.inputs(node)[4], INT32), 1)
+        valid = ops.transpose(op("Less", ops.indices(ops.size(inputs, 0)), lengths), 1, 0)
+    elif reversal is None and (in_order := unreversed(graph, x, axis)) is not None:
+        return _Timeline(ops.transpose(in_order, axis, 1 - axis, 2), None, backward=True)
+    else:
+        valid = None
+    return _Timeline(inputs, valid, reversal is not None, restorers)

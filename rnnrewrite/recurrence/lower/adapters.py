@@ -1,0 +1,82 @@
+"""Each adapter lets a lowering ignore one feature, by rewriting the recurrence without it."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import wraps
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr, op
+from rnnrewrite.graph.values import BFLOAT16, FLOAT, HALF, INT32
+from rnnrewrite.recurrence import Lowering, Recurrence, Result, Weights
+
+
+def _adapter(adapt: Callable[[Recurrence, Lowering], Result]) -> Callable[[Lowering], Lowering]:
+    @wraps(adapt)
+    def decorator(lower: Lowering) -> Lowering:
+        return wraps(lower)(lambda recurrence: adapt(recurrence, lower))
+
+    return decorator
+
+
+@_adapter
+def in_single_precision(recurrence: Recurrence, lower: Lowering) -> Result:
+    """cuDNN computes 16-bit types in float32, and CPUs are much faster at it."""
+    if recurrence.dtype not in (HALF, BFLOAT16):
+        return lower(recurrence)
+    weights = {field.name: getattr(recurrence.weights, field.name) for field in fields(Weights)}
+    widened = replace(
+        recurrence,
+        dtype=FLOAT,
+        weights=Weights(**{name: ops.cast(value, FLOAT) for name, value in weights.items() if value}),
+        inputs=ops.cast(recurrence.inputs, FLOAT),
+        initial=tuple(ops.cast(state, FLOAT) for state in recurrence.initial),
+    )
+    result = lower(widened)
+    final = tuple(ops.cast(state, recurrence.dtype) for state in result.final)
+    return Result(ops.cast(result.outputs, recurrence.dtype), final)
+
+
+@_adapter
+def forward_only(recurrence: Recurrence, lower: Lowering) -> Result:
+    if not recurrence.backward:
+        return lower(recurrence)
+    mask = None if recurrence.mask is None else ops.reverse(recurrence.valid)
+    inputs = ops.reverse(recurrence.inputs)
+    result = lower(replace(recurrence, inputs=inputs, mask=mask, backward=False, right_padded=False))
+    return replace(result, outputs=ops.reverse(result.outputs))
+
+
+@_adapter
+def without_projection(recurrence: Recurrence, lower: Lowering) -> Result:
+    """Folds the projection into the recurrent kernel, and projects the outputs afterwards.
+
+    The initial h is already projected and may have no unprojected equal, so it enters as extra input
+    features at each row's first step.
+    """
+    cell, weights, dtype = recurrence.cell, recurrence.weights, recurrence.dtype
+    if weights.projection is None:
+        return lower(recurrence)
+    steps, batch, (h, c) = recurrence.steps, recurrence.batch, recurrence.initial
+    valid = (
+        ops.full([steps, batch], 1, INT32) if recurrence.mask is None else ops.cast(recurrence.valid, INT32)
+    )
+    count = ops.expand(ops.running_count(valid, reverse=recurrence.backward), 2)
+    result = lower(
+        replace(
+            recurrence,
+            cell=replace(cell, projected_units=None),
+            weights=Weights(
+                ops.concat([weights.kernel, weights.recurrent_kernel], 0),
+                weights.projection @ weights.recurrent_kernel,
+                weights.bias,
+            ),
+            inputs=ops.concat([recurrence.inputs, ops.select(op("Equal", count, 1), h, 0)], 2),
+            initial=(ops.full([batch, cell.units], 0, dtype), c),
+        )
+    )
+    rows = ops.reshape(result.outputs, -1, cell.units) @ weights.projection
+    outputs: Expr = ops.reshape(rows, steps, batch, cell.state_widths[0])
+    if recurrence.emits_state:
+        outputs = ops.select(op("Greater", count, 0), outputs, h)
+    started = op("Greater", ops.expand(op("Sum", valid, 0), 1), 0)
+    return Result(outputs, (ops.select(started, result.final[0] @ weights.projection, h), result.final[1]))

@@ -1,0 +1,107 @@
+"""ONNX's LSTM, GRU and RNN. The node itself is opaque until `export.onnx_nodes` writes it out."""
+
+from typing import Any
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr, op
+from rnnrewrite.graph.values import DOUBLE
+from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
+from rnnrewrite.recurrence.activations import Activation
+from rnnrewrite.recurrence.lower.adapters import in_single_precision, without_projection
+from rnnrewrite.recurrence.lower.packing import Packing
+from rnnrewrite.recurrence.marker import opaque
+from rnnrewrite.targets import Target
+
+_GATE_ORDER = {Kind.LSTM: (0, 3, 1, 2), Kind.GRU: (0, 1, 2), Kind.RNN: (0,)}
+_NAMES = {
+    "elu": "Elu",
+    "hard_sigmoid": "HardSigmoid",
+    "leaky_relu": "LeakyRelu",
+    "linear": "Affine",
+    "relu": "Relu",
+    "sigmoid": "Sigmoid",
+    "softplus": "Softplus",
+    "softsign": "Softsign",
+    "tanh": "Tanh",
+}
+
+
+def _coefficients(activation: Activation) -> dict[str, float]:
+    return {
+        "elu": {"alpha": 1.0},
+        "hard_sigmoid": {"alpha": activation.slope, "beta": 0.5},
+        "leaky_relu": {"alpha": activation.slope},
+        "linear": {"alpha": 1.0, "beta": 0.0},
+    }.get(activation.name, {})
+
+
+def _coefficient_lists(cell: Cell) -> dict[str, list[float]]:
+    coefficients = [_coefficients(activation) for activation in cell.activations]
+    return {name: [each[name] for each in coefficients if name in each] for name in ("alpha", "beta")}
+
+
+def why_not_native(cell: Cell, dtype: int, target: Target) -> str | None:
+    if unknown := [activation.name for activation in cell.activations if activation.name not in _NAMES]:
+        return f"ONNX's {cell.kind.value} has no {unknown[0]} activation"
+    if dtype == DOUBLE:
+        return f"the runtimes have no float64 kernel for ONNX's {cell.kind.value}"
+    if target is Target.TENSORRT and any(
+        len(set(values)) > 1 for values in _coefficient_lists(cell).values()
+    ):
+        return "TensorRT and onnxruntime would share out the coefficients of its activations differently"
+    return None
+
+
+def _attributes(cell: Cell) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"hidden_size": cell.units}
+    if cell.activations != Cell(cell.kind, cell.units).activations:
+        attributes["activations"] = [_NAMES[activation.name] for activation in cell.activations]
+    for name, values in _coefficient_lists(cell).items():
+        # onnxruntime hands them out to the activations that take one, TensorRT by position. A list of
+        # equal values, one for each activation, suits both.
+        if values:
+            attributes[f"activation_{name}"] = (
+                values[:1] * len(cell.activations) if len(set(values)) == 1 else values
+            )
+    if cell.reset_after:
+        attributes["linear_before_reset"] = 1
+    return attributes
+
+
+@in_single_precision
+@without_projection
+def lower_to_onnx(recurrence: Recurrence) -> Result:
+    cell, weights, dtype = recurrence.cell, recurrence.weights, recurrence.dtype
+
+    def reordered(gates_first: Expr) -> Expr:
+        gates = ops.split(gates_first, cell.kind.gates, 0)
+        return ops.concat([gates[at] for at in _GATE_ORDER[cell.kind]], 0)
+
+    recurrent_bias = ops.full([cell.width], 0, dtype)
+    if weights.recurrent_bias is not None:
+        recurrent_bias = ops.concat([ops.full([2 * cell.units], 0, dtype), weights.recurrent_bias], 0)
+    per_direction = {
+        "W": reordered(ops.transpose(weights.kernel, 1, 0)),
+        "R": reordered(ops.transpose(weights.recurrent_kernel, 1, 0)),
+        "B": ops.concat([reordered(weights.bias), recurrent_bias], 0),
+        **dict(zip(("initial_h", "initial_c"), recurrence.initial)),
+    }
+    operands = {
+        "X": recurrence.inputs,
+        **{name: ops.expand(value, 0) for name, value in per_direction.items()},
+    }
+    packing = None if recurrence.mask is None else Packing(recurrence)
+    if packing is not None:
+        operands |= {"X": packing.inputs, "sequence_lens": op("Maximum", packing.lengths, 1)}
+    description = {
+        "op": cell.kind.value,
+        "operands": list(operands),
+        "attributes": _attributes(cell),
+        "backward": recurrence.backward,
+    }
+    node = opaque(description, list(operands.values()), [dtype] * (1 + len(recurrence.initial)))
+    steps, batch = recurrence.steps, recurrence.batch
+    final = [ops.reshape(node[1 + at], -1, cell.units) for at in range(len(recurrence.initial))]
+    if packing is None:
+        return Result(ops.reshape(node[0], steps, batch, cell.units), tuple(final))
+    return Result(packing.outputs(node[0]), tuple(map(packing.unless_empty, final, recurrence.initial)))

@@ -1,0 +1,41 @@
+"""A loop of plain TensorFlow ops. It needs no special kernel, has a gradient and compiles under XLA."""
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import Expr, loop, op
+from rnnrewrite.graph.values import BOOL
+from rnnrewrite.recurrence import Recurrence, Result
+from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
+from rnnrewrite.recurrence.lower.step import projected_inputs, step
+
+
+@in_single_precision
+@forward_only
+def lower_to_loop(recurrence: Recurrence) -> Result:
+    cell, dtype = recurrence.cell, recurrence.dtype
+    masked = recurrence.mask is not None
+    output_shape = ops.vector(recurrence.batch, cell.state_widths[0])
+    inputs = op("TensorListFromTensor", projected_inputs(recurrence), [-1, cell.width])
+    valid = ops.shaped(ops.expand(recurrence.valid, 2), None, None, 1) if masked else None
+    flags = valid and op("TensorListFromTensor", valid, [-1, 1])
+
+    def body(index: Expr, carried: list[Expr]) -> list[Expr]:
+        outputs, *states = carried
+        item = op("TensorListGetItem", inputs, index, [-1, cell.width], element_dtype=dtype)
+        updated = step(recurrence, item, states)
+        if flags:
+            flag = op("TensorListGetItem", flags, index, [-1, 1], element_dtype=BOOL)
+            updated = [ops.select(flag, new, old) for new, old in zip(updated, states)]
+        return [op("TensorListSetItem", outputs, index, updated[0]), *updated]
+
+    empty = op("TensorListReserve", output_shape, recurrence.steps, element_dtype=dtype)
+    states = [
+        (ops.shaped(state, None, width), (None, width))
+        for state, width in zip(recurrence.initial, cell.state_widths)
+    ]
+    collected, *final = loop(
+        recurrence.steps, [(empty, ()), *states], body, parallel_iterations=32, _lower_using_switch_merge=True
+    )
+    outputs: Expr = op("TensorListStack", collected, output_shape, element_dtype=dtype)
+    if valid and not recurrence.emits_state:
+        outputs = ops.select(valid, outputs, 0)
+    return Result(outputs, tuple(final))

@@ -1,0 +1,68 @@
+"""A recurrence as a single node, which carries it through inlining and freezing to an exporter.
+
+The node is a PyFuncStateless because TensorFlow can import one with any inputs and outputs. It never runs.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from rnnrewrite.graph.expr import Expr, Leaf, Operation
+from rnnrewrite.graph.graph import Graph
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.trace import Value
+from rnnrewrite.graph.values import BOOL, Node, attribute
+from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result, Weights
+from rnnrewrite.recurrence.activations import Activation
+from rnnrewrite.recurrence.lift.masks import is_right_padded
+
+MARKER_OP = "PyFuncStateless"
+_PREFIX = "rnnrewrite:"
+
+
+def opaque(description: dict[str, Any], inputs: Sequence[Expr], types: Sequence[int]) -> Operation:
+    return Operation(MARKER_OP, tuple(inputs), {"token": _PREFIX + json.dumps(description), "Tout": types})
+
+
+def describe(token: str) -> dict[str, Any] | None:
+    return json.loads(token.removeprefix(_PREFIX)) if token.startswith(_PREFIX) else None
+
+
+def lower_to_marker(recurrence: Recurrence) -> Result:
+    operands = {field.name: getattr(recurrence.weights, field.name) for field in fields(Weights)}
+    operands |= {"inputs": recurrence.inputs, "mask": recurrence.mask, **dict(zip("hc", recurrence.initial))}
+    present = {name: value for name, value in operands.items() if value is not None}
+    description = {
+        "operands": list(present),
+        "cell": asdict(recurrence.cell),
+        "options": {
+            name: getattr(recurrence, name) for name in ("layer", "dtype", "backward", "emits_state")
+        },
+    }
+    node = opaque(description, list(present.values()), [recurrence.dtype] * (1 + len(recurrence.initial)))
+    return Result(node[0], tuple(node[1 + position] for position in range(len(recurrence.initial))))
+
+
+def markers(module: Module) -> Iterator[tuple[Graph, Node, Recurrence]]:
+    """A marker's last inputs are the initial states. Its outputs are the sequence and the final states."""
+    for graph, node in list(module.find(MARKER_OP)):
+        description = describe(attribute(node, "token", ""))
+        if description is not None and "cell" in description:
+            yield graph, node, _lift(graph, node, description)
+
+
+def _lift(graph: Graph, node: Node, description: dict[str, Any]) -> Recurrence:
+    tensors = dict(zip(description["operands"], graph.inputs(node)))
+    dtype, cell = description["options"]["dtype"], description["cell"]
+    operands = {name: Leaf(tensor, BOOL if name == "mask" else dtype) for name, tensor in tensors.items()}
+    activations = {role: Activation(**cell[role]) for role in ("gate", "candidate", "squash")}
+    return Recurrence(
+        cell=Cell(**cell | activations | {"kind": Kind(cell["kind"])}),
+        weights=Weights(**{f.name: operands[f.name] for f in fields(Weights) if f.name in operands}),
+        inputs=operands["inputs"],
+        initial=tuple(operands[name] for name in "hc" if name in operands),
+        mask=operands.get("mask"),
+        right_padded="mask" in tensors and is_right_padded(Value(graph, tensors["mask"])),
+        **description["options"],
+    )
