@@ -29,6 +29,7 @@ def brief(error: BaseException, limit: int = 300) -> str:
     """Another library's error on one line, without the Python stack that TensorFlow pastes in."""
     text = str(getattr(error, "message", "") or error)
     if "Detected at node" in text:
-        text = text.split("\n\n")[-1].split("\n\t [[")[0]
+        noise = (" ", "\t", "Detected at node", "Node: ", "Graph execution error", "Original stack trace")
+        text = "\n".join(line for line in text.splitlines() if not line.startswith(noise))
     text = " ".join(text.split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."

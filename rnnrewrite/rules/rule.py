@@ -17,6 +17,8 @@ class Settings:
     """The user's word, for the ops whose graph does not tell."""
     defer_lowering: bool = False
     """Leave every recurrence as a marker node, for an exporter to lower."""
+    expose_state: bool = False
+    """Lift every loop that can be lifted, whatever the target."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Fault:
     tolerable: bool = False
     """The model is still right if this stays, so the lack of a fix does not stop a conversion."""
     warnings: tuple[str, ...] = ()
+    harmless: bool = False
+    """The target would run this as it is. `check` passes over it; `convert` still improves it."""
+    fixed_on_export: bool = False
+    """Writing the target's format is the fix."""
+    error: str | None = None
+    """What the target says, if the rule's message is not exact."""
 
 
 class Rule(ABC, Generic[Subject]):
@@ -41,10 +49,18 @@ class Rule(ABC, Generic[Subject]):
     subject: ClassVar[type | tuple[type, ...]]
     """The kinds of model part that `find` reads."""
     targets: ClassVar[frozenset[Target]] = EVERY_TARGET
+    """Where this is a fault."""
     error: ClassVar[str]
     """The message that users meet, and search for."""
     error_on: ClassVar[dict[Target, str]] = {}
     """Targets that say something else."""
+
+    def error_for(self, target: Target) -> str:
+        return self.error_on.get(target, self.error)
+
+    def applies(self, part: object, settings: Settings) -> bool:
+        """Whether `convert` runs the rule on this part of a model."""
+        return isinstance(part, self.subject) and settings.target in self.targets
 
     @abstractmethod
     def find(self, subject: Subject, settings: Settings, /) -> Iterator[Fault]:

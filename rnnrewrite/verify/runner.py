@@ -1,7 +1,7 @@
 """What verification needs from a model, whatever its format."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,11 @@ class Runner:
     """Outputs come in the model's order, where it has one."""
     precision: str = "float32"
     """The coarsest float type computed in: float32, float16 or bfloat16. It sets the tolerance."""
-    states: Arrays = field(default_factory=dict)
-    """Initial values of the states that `run` feeds back, by input name."""
 
 
 class CannotRun(Exception):
     """This model cannot be run here, or cannot be judged by running it. The message says why."""
+
+
+class CannotLoad(CannotRun):
+    """Its runtime refuses the model itself."""

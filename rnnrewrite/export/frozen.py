@@ -1,0 +1,85 @@
+"""One signature of a model, with no calls and no variables: what every single-graph format starts from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
+from rnnrewrite.graph.emit import dtype_of, emitter_at, replace
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.prune import pruned
+from rnnrewrite.graph.simplify import simplify
+from rnnrewrite.graph.values import Shape, placeholder_node, write_shape
+from rnnrewrite.recurrence import Lowering
+from rnnrewrite.recurrence.marker import markers
+from rnnrewrite.results import State
+
+
+@dataclass
+class Frozen:
+    module: Module
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    tables: dict[str, tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=dict)
+    """Keys and values, by the name of the table's node."""
+    oversized: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Weights that a protobuf cannot hold, by the name of the placeholder that stands for each."""
+    states: list[State] = field(default_factory=list)
+    initial_states: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """The saved values of a stateful layer's states, by input. Other states start from zeros."""
+    time_axis: int | None = None
+    """Of the inputs, if the model is to be fed a chunk at a time."""
+    warnings: list[str] = field(default_factory=list)
+
+    def add_state(self, layer: str, dtype: int, shape: Shape) -> State:
+        """Adds the input. The caller gives the output its tensor."""
+        state = State(f"state_in_{len(self.states)}", f"state_out_{len(self.states)}", layer)
+        if state.input in self.inputs or state.output in self.outputs:
+            raise RefusedError(f"the model already has an input or output named like {state.input}")
+        graph = self.module.top
+        self.inputs[state.input] = Tensor(
+            graph.add(placeholder_node(graph.fresh_name(state.input), dtype, shape)).name
+        )
+        self.states.append(state)
+        return state
+
+    def commit(self) -> None:
+        """Writes the signature, and drops all that it does not need."""
+        graph, signatures = self.module.top, self.module.meta_graph.signature_def
+        self.module.settle()
+        signatures.clear()
+        signature = signatures[DEFAULT_SIGNATURE]
+        signature.method_name = "tensorflow/serving/predict"
+        for infos, tensors in ((signature.inputs, self.inputs), (signature.outputs, self.outputs)):
+            for key, tensor in tensors.items():
+                infos[key].name, infos[key].dtype = f"{tensor.node}:{tensor.slot}", dtype_of(graph, tensor)
+                write_shape(infos[key].tensor_shape, graph.shape(tensor))
+        self.module = pruned(
+            self.module, (tensor.node for tensor in (*self.inputs.values(), *self.outputs.values()))
+        )
+
+    def lower(self, lowering: Lowering) -> None:
+        for graph, node, recurrence in markers(self.module):
+            result = lowering(recurrence)
+            replace(graph, node, dict(enumerate([result.outputs, *result.final])), emitter_at(graph, node))
+        self.commit()
+
+    def drop_control_edges(self) -> None:
+        """For the formats that have none. What only they kept alive goes too."""
+        if assertion := next((node for _, node in self.module.find("Assert")), None):
+            self.warnings.append(
+                f"this format has no Assert, so checks such as {assertion.name!r} are dropped"
+            )
+        simplify(self.module, fold=False)
+        self.commit()
+
+    def fold_constants(self) -> None:
+        simplify(self.module, fold=True)
+        self.commit()
+
+    def require_one_protobuf(self, what: str) -> None:
+        if self.oversized:
+            raise RefusedError(f"the weights exceed the 2 GB that {what} can hold; write ONNX instead")

@@ -1,0 +1,107 @@
+"""Puts an output in place whole or not at all, and never over its source."""
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.formats.detect import is_saved_model
+
+_RENAME_EXCHANGE, _AT_FDCWD = 2, -100
+
+
+def check_destination(output: Path, sources: Sequence[Path], *, force: bool) -> None:
+    place = output.resolve()
+    for source in sources:
+        origin = source.resolve()
+        if origin.is_relative_to(place) or (output.exists() and source.exists() and output.samefile(source)):
+            raise InputError(f"{output}: the output is, or contains, the source {source}")
+        if place.is_relative_to(origin):
+            raise InputError(f"{output}: the output lies inside the source {source}, which is never changed")
+    if os.path.lexists(output) and not force:
+        raise InputError(f"{output}: already exists; pass --force to replace it")
+    if output.is_dir() and not is_saved_model(output) and any(output.iterdir()):
+        raise InputError(f"{output}: this folder is no SavedModel, so --force does not replace it")
+
+
+@contextmanager
+def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterator[Path]:
+    """Yields the path to write, which becomes `output` if the block succeeds.
+
+    Files written beside it whose names extend its own go along.
+    """
+    created: list[Path] = []
+    try:
+        check_destination(output, sources, force=force)
+        place = output.resolve()
+        created = [folder for folder in place.parents if not folder.exists()]
+        place.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the output, since only a rename within one file system is atomic.
+        with _scratch(place.parent) as scratch:
+            yield scratch / output.name
+            check_destination(output, sources, force=force)
+            _publish(scratch / output.name, place)
+            created = []
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror or error}") from error
+    finally:
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(prefix=".rnnrewrite-", dir=parent))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _data_files(model: Path) -> list[Path]:
+    """ONNX's external weights: NAME.DIGEST.data."""
+    return [p for p in model.parent.glob("*.????????.data") if p.name.rsplit(".", 2)[0] == model.name]
+
+
+def _publish(new: Path, place: Path) -> None:
+    companions = _data_files(new)
+    stale = [path for path in _data_files(place) if path.name not in {each.name for each in companions}]
+    for path in [new, *companions, *new.rglob("*")]:
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+    for path in companions:
+        path.replace(place.with_name(path.name))
+    if not place.exists() or (new.is_file() and place.is_file()):
+        new.replace(place)
+    elif not _exchange(new, place):
+        _replace_in_two_steps(new, place)
+    for path in stale:
+        path.unlink()
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two paths in one step, where the system and the file system can."""
+    if sys.platform == "win32":
+        return False
+    system, paths = ctypes.CDLL(None), (os.fsencode(one), os.fsencode(other))
+    if hasattr(system, "renameat2"):
+        return system.renameat2(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _RENAME_EXCHANGE) == 0
+    return hasattr(system, "renamex_np") and system.renamex_np(*paths, _RENAME_EXCHANGE) == 0
+
+
+def _replace_in_two_steps(new: Path, place: Path) -> None:
+    """A kill between the steps leaves the old output in the scratch folder."""
+    old = new.with_name(f"{new.name}.old")
+    try:
+        place.rename(old)
+        new.rename(place)
+    finally:
+        if old.exists() and not place.exists():
+            old.rename(place)

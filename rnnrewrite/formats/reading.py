@@ -1,0 +1,26 @@
+"""Opens any model that can be converted."""
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.formats import keras, saved_model, tf1
+from rnnrewrite.formats.detect import Container, Source
+from rnnrewrite.formats.graph_model import GraphModel
+from rnnrewrite.options import ReadOptions
+
+
+def read_model(
+    source: Source, options: ReadOptions, *, must_run: bool = True
+) -> GraphModel | keras.KerasModel:
+    """Without `must_run`, the model is only looked at, and no TensorFlow is imported."""
+    if source.container is Container.KERAS:
+        return keras.read(source.path, options.weights)
+    return read_graphs(source, options, must_run=must_run)
+
+
+def read_graphs(source: Source, options: ReadOptions, *, must_run: bool = True) -> GraphModel:
+    if source.container is Container.SAVED_MODEL:
+        return saved_model.read(source)
+    if source.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT):
+        return tf1.read(source, options, must_run=must_run)
+    raise InputError(
+        f"{source.path}: an {source.container.value} is a result; give the model that it was made from"
+    )

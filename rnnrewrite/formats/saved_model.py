@@ -1,0 +1,115 @@
+"""SavedModel folders. Only the protobufs are rewritten; every other file is copied as it is."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.formats import embedded_metadata, tf1_training
+from rnnrewrite.formats.checkpoint import checkpoint_keys
+from rnnrewrite.formats.detect import SAVED_MODEL_FILES, Source
+from rnnrewrite.formats.files import read_bytes, read_message
+from rnnrewrite.formats.graph_model import GraphModel, checked
+from rnnrewrite.formats.keras import KerasMetadata
+from rnnrewrite.formats.protos import messages, serialize
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.ports import op_definition
+from rnnrewrite.graph.variables import VARIABLES
+
+_METADATA, _FINGERPRINT = "keras_metadata.pb", "fingerprint.pb"
+
+
+def read(source: Source) -> GraphModel:
+    folder = source.path
+    file = next(
+        folder / name
+        for name in SAVED_MODEL_FILES
+        if (folder / name).is_symlink() or (folder / name).exists()
+    )
+    saved = read_message(file, messages.SavedModel, "a SavedModel")
+    if not saved.meta_graphs:
+        raise InputError(f"{file}: truncated or damaged; it holds no graph")
+    model = GraphModel(source, [checked(Module(meta_graph), file) for meta_graph in saved.meta_graphs])
+    prefix = folder / "variables" / "variables"
+    keys: set[str] = set()
+    if prefix.with_suffix(".index").exists() or any(module.top.find(*VARIABLES) for module in model.modules):
+        model.checkpoint, keys = prefix, checkpoint_keys(prefix)
+    if _has_metadata_file(folder):
+        model.keras_metadata = KerasMetadata(read_bytes(folder / _METADATA))
+    else:
+        model.keras_metadata = embedded_metadata.extract(model.modules[0])
+    for position, module in enumerate(model.modules):
+        if not module.has_object_graph:
+            model.modules[position] = tf1_training.for_inference(module, keys, model.warnings)
+    return model
+
+
+def _has_metadata_file(folder: Path) -> bool:
+    return (folder / _METADATA).exists() and (folder / _METADATA).stat().st_size > 0
+
+
+def write(model: GraphModel, folder: Path) -> None:
+    origin = model.source.path
+    _copy_tree(origin, folder, skipped=(*SAVED_MODEL_FILES, _FINGERPRINT))
+    if model.keras_metadata is not None and _has_metadata_file(origin):
+        (folder / _METADATA).write_bytes(model.keras_metadata.to_bytes())
+    elif model.keras_metadata is not None:
+        embedded_metadata.embed(model.keras_metadata, model.modules[0])
+    write_graphs(model.modules, folder)
+    if (origin / _FINGERPRINT).exists():
+        _write_fingerprint(folder)
+
+
+def write_graphs(modules: list[Module], folder: Path) -> None:
+    saved = messages.SavedModel(saved_model_schema_version=1)
+    saved.meta_graphs.extend(module.meta_graph for module in modules)
+    for meta_graph in saved.meta_graphs:
+        _list_ops(meta_graph)
+    folder.mkdir(exist_ok=True)
+    (folder / SAVED_MODEL_FILES[0]).write_bytes(serialize(saved))
+
+
+def _list_ops(meta_graph: Any) -> None:
+    """Drops the ops that are gone from the list of those used, which tools read to choose kernels."""
+    graph_def, listed = meta_graph.graph_def, meta_graph.meta_info_def.stripped_op_list.op
+    used = {
+        node.op
+        for nodes in (graph_def.node, *(f.node_def for f in graph_def.library.function))
+        for node in nodes
+    }
+    for position in reversed([at for at, definition in enumerate(listed) if definition.name not in used]):
+        del listed[position]
+    if listed:
+        known = {definition.name for definition in listed} | {
+            f.signature.name for f in graph_def.library.function
+        }
+        for name in sorted(used - known):
+            listed.add().ParseFromString(op_definition(name).SerializeToString())
+
+
+def _copy_tree(origin: Path, folder: Path, skipped: tuple[str, ...] = ()) -> None:
+    """Contents only: the result is ours to write, whatever the source's permissions or links."""
+    folder.mkdir()
+    for entry in sorted(origin.iterdir()):
+        if entry.name in skipped:
+            continue
+        if entry.is_dir() and entry.is_symlink() and origin.resolve().is_relative_to(entry.resolve()):
+            raise InputError(f"{entry}: links back to a folder that contains it")
+        if entry.is_dir():
+            _copy_tree(entry, folder / entry.name)
+        elif entry.is_file():
+            shutil.copyfile(entry, folder / entry.name)
+        else:
+            raise InputError(f"{entry}: not a regular file, or a broken link")
+
+
+def _write_fingerprint(folder: Path) -> None:
+    from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
+
+    fingerprint = messages.FingerprintDef.FromString(fingerprinting.CreateFingerprintDef(str(folder)))
+    if getattr(fingerprint, "uuid", ""):
+        # TensorFlow draws it at random, and the same input must give the same bytes.
+        fingerprint.uuid = ""
+        fingerprint.uuid = str(int.from_bytes(hashlib.sha256(serialize(fingerprint)).digest()[:16], "big"))
+    (folder / _FINGERPRINT).write_bytes(serialize(fingerprint))

@@ -1,0 +1,69 @@
+"""TensorFlow 1's frozen graphs and checkpoints. Neither has a signature, so reading makes one."""
+
+from pathlib import Path
+
+from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.formats import tf1_endpoints, tf1_training
+from rnnrewrite.formats.checkpoint import checkpoint_keys
+from rnnrewrite.formats.detect import Container, Source
+from rnnrewrite.formats.files import read_message
+from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel, checked
+from rnnrewrite.formats.protos import messages, serialize
+from rnnrewrite.graph.emit import dtype_of
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.variables import VARIABLES
+from rnnrewrite.options import ReadOptions
+
+_TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
+
+
+def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
+    """Without `must_run`, ambiguous outputs are all taken, and no TensorFlow is imported."""
+    path, prefix, keys = source.path, None, set[str]()
+    if source.container is Container.CHECKPOINT:
+        meta_graph = read_message(path, messages.MetaGraphDef, "a meta graph")
+        prefix = path.with_suffix("")
+        keys = checkpoint_keys(prefix)
+    else:
+        what = "a model: neither a SavedModel, a Keras file, a frozen graph nor a checkpoint"
+        meta_graph = messages.MetaGraphDef(graph_def=read_message(path, messages.GraphDef, what))
+    module = checked(Module(meta_graph), path)
+    if prefix is None and (
+        fillers := [n.name for n in module.top.nodes.values() if n.op.startswith(_TABLE_FILLERS)]
+    ):
+        meta_graph.collection_def["table_initializer"].node_list.value.extend(fillers)
+    try:
+        tf1_endpoints.add_signature(module, options, must_run=must_run)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    model = GraphModel(source, [], prefix)
+    module = tf1_training.for_inference(module, keys, model.warnings, prune=True)
+    if prefix is None and (variables := module.top.find(*VARIABLES)):
+        raise InputError(
+            f"{path}: not frozen: variable {variables[0].name!r} has no value; give its checkpoint"
+        )
+    model.modules.append(module)
+    return model
+
+
+def write_frozen(module: Module, path: Path) -> None:
+    """A frozen graph has no signature, so its nodes take the signature's names."""
+    graph, signature = module.top, module.signatures[DEFAULT_SIGNATURE]
+    for key, tensor in [*signature.inputs.items(), *signature.outputs.items()]:
+        if tensor == Tensor.parse(key) or graph.source(tensor) == Tensor.parse(key):
+            continue
+        if key in graph.nodes or not tf1_endpoints.NODE_NAME.fullmatch(key):
+            raise RefusedError(f"{key!r} cannot be the name of a node in a frozen graph; write a SavedModel")
+        alias = messages.NodeDef(name=key, op="Identity", input=[str(tensor)])
+        if key in signature.inputs and signature.inputs[key] == tensor:
+            alias.CopyFrom(graph.nodes[tensor.node])
+            alias.name = key
+            graph.add(alias)
+            graph.redirect(tensor, Tensor(key))
+            graph.remove({tensor.node})
+        else:
+            alias.input[0] = str(graph.current(tensor))
+            alias.attr["T"].type = dtype_of(graph, graph.current(tensor))
+            graph.add(alias)
+    path.write_bytes(serialize(module.graph_def))

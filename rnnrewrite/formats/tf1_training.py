@@ -1,0 +1,166 @@
+"""Makes an inference graph of a TensorFlow 1 graph. Imports no TensorFlow."""
+
+import numpy as np
+
+from rnnrewrite.formats.protos import messages
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.module import STATE_UPDATES, Module
+from rnnrewrite.graph.prune import pruned
+from rnnrewrite.graph.values import Node, attribute, constant_node, numpy_type, read_array, write_array
+from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
+
+_REARRANGING = ("Identity", "Reshape", "Squeeze", "StridedSlice", "Exit")
+
+
+def for_inference(
+    module: Module, saved_keys: set[str], warnings: list[str], *, prune: bool = False
+) -> Module:
+    """A SavedModel is pruned only if it holds cuDNN's gradient, which cannot be rewritten."""
+    graph = module.top
+    if not any(node.op.startswith("Cudnn") for node in graph.nodes.values()) and not prune:
+        return module
+    # Python objects of tf.contrib, at which today's TensorFlow stops importing.
+    module.meta_graph.collection_def.pop("saveable_objects", None)
+    _settle_restore(module, saved_keys)
+    trains = any(node.op.startswith("CudnnRNNBackprop") for node in graph.nodes.values())
+    if prune:
+        _keep_state_updates(module)
+    module.settle()
+    if prune or trains:
+        inputs = [tensor for signature in module.signatures.values() for tensor in signature.inputs.values()]
+        saving = [] if prune else [Tensor.parse(module.meta_graph.saver_def.save_tensor_name).node]
+        ends = [tensor.node for tensor in (*inputs, *module.exposed_tensors)]
+        module = pruned(module, [*ends, *module.state_updates, *module.setup_nodes, *saving])
+        if trains:
+            warnings.append("the graph was pruned to its outputs, and no longer trains")
+    if switched_off := _switch_off_dropout(module.top):
+        warnings.append(f"dropout was switched off in {', '.join(switched_off)}")
+    module.settle()
+    return module
+
+
+def _switch_off_dropout(graph: Graph) -> list[str]:
+    names = []
+    for node in list(graph.nodes.values()):
+        if node.op.startswith("Cudnn") and attribute(node, "dropout"):
+            del node.attr["dropout"]
+            if "Params" not in node.op and attribute(node, "is_training", True):
+                names.append(node.name)
+        elif node.op in ("Cast", "Floor") and _replace_keep_mask(graph, node):
+            names.append(node.name.rpartition("/")[0] or node.name)
+    return names
+
+
+def _replace_keep_mask(graph: Graph, node: Node) -> bool:
+    """Dropout is x / keep * mask, so it is off once the mask is the number `keep`."""
+    test = graph.producer(
+        graph.inputs(node)[0], *(("GreaterEqual",) if node.op == "Cast" else ("Add", "AddV2"))
+    )
+    if test is None or not all(user.op == "Mul" for user in graph.users(node.name)):
+        return False
+    noise, rate = graph.inputs(test)[:: 1 if node.op == "Cast" else -1]
+    behind = {other.op for other in _arithmetic_behind(graph, noise)}
+    if "RandomUniform" not in behind or "Placeholder" in {
+        n.op for n in graph.ancestors([rate.node], control=False)
+    }:
+        return False
+    dtype = test.attr["T"].type
+    keep = messages.NodeDef(op="Identity", input=[str(rate)])
+    if node.op == "Cast":
+        one = constant_node(graph.fresh_name(f"{node.name}/one"), np.ones((), numpy_type(dtype)))
+        one.input.extend(graph.controls(graph.nodes[rate.node]))
+        keep = messages.NodeDef(op="Sub", input=[graph.add(one).name, str(rate)])
+    keep.attr["T"].type = dtype
+    graph.overwrite(node, keep)
+    return True
+
+
+def _arithmetic_behind(graph: Graph, tensor: Tensor) -> list[Node]:
+    """The node of a tensor and, through the scaling that tf.random.uniform adds, its first inputs."""
+    nodes = [graph.nodes[tensor.node]]
+    while nodes[-1].op in ("Add", "AddV2", "Mul"):
+        nodes.append(graph.nodes[graph.inputs(nodes[-1])[0].node])
+    return nodes
+
+
+def _settle_restore(module: Module, saved_keys: set[str]) -> None:
+    """tf.contrib restores a cuDNN variable twice, in no fixed order: from its opaque and canonical forms.
+
+    One assignment is kept. The canonical one is meant to win, if the checkpoint has its tensors.
+    """
+    graph, restore = module.top, Tensor.parse(module.meta_graph.saver_def.restore_op_name).node
+    by_variable: dict[str, list[Node]] = {}
+    for node in graph.ancestors([restore]):
+        if node.op in ASSIGNMENTS:
+            by_variable.setdefault(graph.inputs(node)[0].node, []).append(node)
+    for assignments in (each for each in by_variable.values() if len(each) > 1):
+        reads = {node.name: _restored_keys(graph, node) for node in assignments}
+        kept = max(reads, key=lambda name: (reads[name] <= saved_keys, len(reads[name])))
+        for node in assignments:
+            if node.name != kept:
+                graph.overwrite(node, messages.NodeDef(op="NoOp"))
+    for reader in [node for node in graph.ancestors([restore]) if node.op == "RestoreV2"]:
+        _skip_missing(graph, reader, saved_keys, {node.name for node in graph.ancestors([restore])})
+
+
+def _tensor_names(graph: Graph, reader: Node) -> list[str]:
+    names = graph.constant(graph.inputs(reader)[1])
+    return [] if names is None else [name.decode() for name in names]
+
+
+def _restored_keys(graph: Graph, assignment: Node) -> set[str]:
+    behind = graph.ancestors([assignment.name], control=False)
+    read = [
+        tensor
+        for node in behind
+        for tensor in graph.inputs(node)
+        if graph.nodes[tensor.node].op == "RestoreV2"
+    ]
+    return {_tensor_names(graph, graph.nodes[tensor.node])[tensor.slot] for tensor in read}
+
+
+def _skip_missing(graph: Graph, reader: Node, saved_keys: set[str], restoring: set[str]) -> None:
+    """Points the reads that nothing uses any more at a tensor that exists."""
+    names = _tensor_names(graph, reader)
+    used = [
+        any(user.name in restoring for user in graph.consumers(Tensor(reader.name, slot)))
+        for slot in range(len(names))
+    ]
+    types = reader.attr["dtypes"].list.type
+    for slot, name in enumerate(names):
+        alike = (n for n, dtype in zip(names, types) if n in saved_keys and dtype == types[slot])
+        if name not in saved_keys and not used[slot] and (stand_in := next(alike, None)):
+            value = graph.nodes[graph.source(graph.inputs(reader)[1]).node].attr["value"].tensor
+            listed = np.array(read_array(value))
+            listed[slot] = stand_in.encode()
+            value.Clear()
+            write_array(value, listed)
+
+
+def _keep_state_updates(module: Module) -> None:
+    """A stateful layer's updates are run beside the outputs, not for them, so pruning would lose them."""
+    graph = module.top
+    needed = {node.name for node in graph.ancestors(tensor.node for tensor in module.exposed_tensors)}
+    updates = []
+    for node in graph.find(*ASSIGNMENTS):
+        variable, value = (graph.nodes[tensor.node] for tensor in graph.inputs(node))
+        crossed_loop = False
+        while value.op in _REARRANGING:
+            crossed_loop |= value.op == "Exit"
+            value = graph.nodes[graph.inputs(value)[0].node]
+        from_layer = crossed_loop or value.op in (
+            "CudnnRNN",
+            "CudnnRNNV2",
+            "CudnnRNNV3",
+            "While",
+            "StatelessWhile",
+        )
+        if (
+            from_layer
+            and variable.op in VARIABLES
+            and {variable.name, value.name} <= needed
+            and node.name not in needed
+        ):
+            updates.append(node.name)
+    if updates:
+        module.meta_graph.collection_def[STATE_UPDATES].node_list.value.extend(updates)

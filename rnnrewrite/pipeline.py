@@ -1,0 +1,175 @@
+"""read → rules → export → verify → move into place."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rnnrewrite.errors import InputError, RefusedError, UnverifiedError
+from rnnrewrite.export.freeze import fix_input_shapes, freeze
+from rnnrewrite.export.frozen import Frozen
+from rnnrewrite.export.graph import write_graph_def, write_saved_model
+from rnnrewrite.export.keras_trace import trace
+from rnnrewrite.export.streaming import expose_state
+from rnnrewrite.formats import keras, saved_model
+from rnnrewrite.formats.destination import staged
+from rnnrewrite.formats.detect import Container, Source, detect
+from rnnrewrite.formats.graph_model import GraphModel
+from rnnrewrite.formats.reading import read_model
+from rnnrewrite.graph.live import infer_shapes
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.prune import serving
+from rnnrewrite.options import ExportOptions, Options, VerifyMode
+from rnnrewrite.results import Conversion, State, Verification
+from rnnrewrite.rules.driver import Journal, rewrite
+from rnnrewrite.rules.rewiring import tensorflow_lowering
+from rnnrewrite.rules.rule import Settings
+from rnnrewrite.targets import Format
+from rnnrewrite.verify.models import Side, Streaming, verify_models
+
+_KERAS_FORMATS = (Format.KERAS, Format.H5)
+
+
+@dataclass(frozen=True)
+class _Written:
+    """What verification must know about a result."""
+
+    signature: str | None = None
+    """The source's signature that it holds, if it holds only one."""
+    states: tuple[State, ...] = ()
+    streaming: Streaming = field(default_factory=Streaming)
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    """A frozen graph does not record its own."""
+
+
+def convert(path: Path, output: Path, format: Format, options: Options) -> Conversion:
+    source, journal = detect(path), Journal()
+    _check_options(source, format, options)
+    model = read_model(source, options.read)
+    with (
+        staged(output, _files_of(source, options), force=options.force) as staging,
+        TemporaryDirectory() as scratch,
+    ):
+        original = Side(source.path, options.read)
+        if isinstance(model, GraphModel):
+            written = _convert_graphs(model, staging, format, options, journal)
+            original = replace(original, signature=written.signature)
+        else:
+            rewrite([model], Settings(options.target), journal)
+            if format in _KERAS_FORMATS:
+                journal.warn(*keras.write(model, staging, format, options.read))
+                written = _Written()
+            else:
+                original = replace(original, traced=Path(scratch, "traced"))
+                journal.warn(*trace(model, Path(scratch, "traced"), options.read))
+                traced = saved_model.read(detect(Path(scratch, "traced")))
+                written = _convert_graphs(traced, staging, format, options, journal)
+        verification = _verify(original, staging, written, options)
+    findings, warnings = journal.findings, journal.warnings
+    return Conversion(
+        path, output, str(format), str(options.target), findings, warnings, verification, written.states
+    )
+
+
+def _check_options(source: Source, format: Format, options: Options) -> None:
+    export, read = options.export, options.read
+    is_tf1 = source.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT)
+    is_keras = source.container is Container.KERAS
+    misplaced = {
+        f"--target {options.target} does not read the {format} format": options.target not in format.targets,
+        "--opset applies to ONNX only": export.opset is not None and format is not Format.ONNX,
+        "--input-shape applies to ONNX and TFLite only": export.input_shapes
+        and format not in (Format.ONNX, Format.TFLITE),
+        "--signature applies to outputs that hold one signature; a SavedModel keeps all": export.signature
+        and _keeps_everything(source, format, export),
+        "--expose-state does not apply to Keras files": export.expose_state and format in _KERAS_FORMATS,
+        "--inputs and --outputs apply to frozen graphs and checkpoints only": (read.inputs or read.outputs)
+        and not is_tf1,
+        "--weights applies to Keras files only": read.weights and not is_keras,
+    }
+    if problem := next((message for message, applies in misplaced.items() if applies), None):
+        raise InputError(problem)
+    if (
+        format in _KERAS_FORMATS
+        and not is_keras
+        and source.container not in (Container.ONNX, Container.TFLITE)
+    ):
+        raise RefusedError(
+            f"a {source.container.value} has no layers to write a Keras file from; write a SavedModel"
+        )
+
+
+def _files_of(source: Source, options: Options) -> list[Path]:
+    files = [source.path, *filter(None, (options.read.weights, options.verify.samples))]
+    if source.container is Container.CHECKPOINT:
+        files += [path for path in source.path.parent.iterdir() if path.stem == source.path.stem]
+    return files
+
+
+def _keeps_everything(source: Source, format: Format, export: ExportOptions) -> bool:
+    """A SavedModel is edited. Everything else is one signature, frozen."""
+    return (
+        source.container is Container.SAVED_MODEL and format is Format.SAVEDMODEL and not export.expose_state
+    )
+
+
+def _convert_graphs(
+    model: GraphModel, path: Path, format: Format, options: Options, journal: Journal
+) -> _Written:
+    journal.warn(*model.warnings)
+    settings = Settings(options.target, options.read.gate_order)
+    if _keeps_everything(model.source, format, options.export):
+        for module in model.modules:
+            _complete_shapes(module)
+        rewrite(model.parts, settings, journal)
+        saved_model.write(model, path)
+        return _Written()
+
+    module, key = model.pick_signature(options.export.signature)
+    module = serving(module, [key], twins=True)
+    _complete_shapes(module)
+    rewrite(
+        [module], replace(settings, defer_lowering=True, expose_state=options.export.expose_state), journal
+    )
+    frozen = freeze(model, module, key, trust=options.read.trust)
+    (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
+    _export(frozen, path, format, options)
+    journal.warn(*frozen.warnings)
+    streaming = Streaming(frozen.initial_states, frozen.time_axis)
+    return _Written(key, tuple(frozen.states), streaming, tuple(frozen.inputs), tuple(frozen.outputs))
+
+
+def _complete_shapes(module: Module) -> None:
+    """TensorFlow 1 rarely recorded them."""
+    top = module.top
+    judged = (
+        node for node in top.nodes.values() if node.op.startswith("Cudnn") or "data_format" in node.attr
+    )
+    if any("_output_shapes" not in node.attr for node in judged):
+        infer_shapes(module)
+
+
+def _export(frozen: Frozen, path: Path, format: Format, options: Options) -> None:
+    if format is Format.ONNX:
+        from rnnrewrite.export.onnx import write_onnx
+
+        frozen.drop_control_edges()
+        write_onnx(frozen, path, options.target, options.export.opset)
+    elif format is Format.TFLITE:
+        from rnnrewrite.export.tflite import write_tflite
+
+        frozen.drop_control_edges()
+        write_tflite(frozen, path)
+    else:
+        frozen.lower(tensorflow_lowering(options.target))
+        (write_graph_def if format is Format.GRAPHDEF else write_saved_model)(frozen, path)
+
+
+def _verify(original: Side, path: Path, written: _Written, options: Options) -> Verification:
+    if options.verify.mode is VerifyMode.OFF:
+        return Verification("off")
+    read = replace(options.read, weights=None, inputs=written.inputs, outputs=written.outputs)
+    verification = verify_models(original, Side(path, read), options.verify, written.streaming)
+    if verification.status == "unverified" and options.verify.mode is VerifyMode.REQUIRE:
+        raise UnverifiedError(f"could not be verified: {verification.reason}")
+    return verification

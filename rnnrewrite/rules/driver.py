@@ -1,0 +1,106 @@
+"""Runs the rules as Grappler runs its passes: in a fixed order, for a bounded number of rounds, with a
+structural check after each. Unlike in Grappler, a pass that fails stops the run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from rnnrewrite.errors import RefusedError, RnnRewriteError, brief
+from rnnrewrite.graph.lint import lint
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.transposes import cancel_transposes
+from rnnrewrite.recurrence import NotLiftable
+from rnnrewrite.results import Finding
+from rnnrewrite.rules.registry import RULES
+from rnnrewrite.rules.rule import Fault, Rule, Settings
+
+_MAX_ROUNDS = 3
+
+
+@dataclass
+class Journal:
+    """Findings and warnings, one per layer."""
+
+    _findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
+    _warnings: dict[str, None] = field(default_factory=dict)
+
+    def record(self, rule: Rule[Any], fault: Fault, settings: Settings) -> None:
+        fixable = fault.fix is not None or fault.fixed_on_export
+        if (rule.code, fault.layer) not in self._findings or not fixable:
+            error = fault.error or rule.error_for(settings.target)
+            finding = Finding(rule.code, rule.name, fault.layer, fault.problem, error, fixable, fault.remedy)
+            self._findings[rule.code, fault.layer] = finding
+        self.warn(*(f"{fault.layer}: {warning}" for warning in fault.warnings))
+
+    def warn(self, *warnings: str) -> None:
+        self._warnings.update(dict.fromkeys(warnings))
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(finding for _, finding in sorted(self._findings.items()))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(self._warnings)
+
+
+def examine(
+    parts: Sequence[object], settings: Settings, rules: Sequence[Rule[Any]] = RULES
+) -> tuple[Finding, ...]:
+    journal = Journal()
+    for rule in rules:
+        for part in parts:
+            if isinstance(part, rule.subject) and settings.target in rule.targets:
+                with _blamed(rule):
+                    for fault in rule.find(part, settings):
+                        if not fault.harmless:
+                            journal.record(rule, fault, settings)
+    return journal.findings
+
+
+def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> bool:
+    """Edits the parts in place, and says whether anything changed."""
+    for round_number in range(_MAX_ROUNDS):
+        passes = [(rule, part) for rule in RULES for part in parts if rule.applies(part, settings)]
+        if not [rule for rule, part in passes if _run_pass(rule, part, settings, journal)]:
+            return round_number > 0
+    raise RefusedError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
+
+
+def _run_pass(rule: Rule[Any], part: object, settings: Settings, journal: Journal) -> bool:
+    with _blamed(rule):
+        faults = list(rule.find(part, settings))
+        refusals = [fault for fault in faults if not (fault.fix or fault.fixed_on_export or fault.tolerable)]
+        if refusals:
+            reasons = {
+                fault.layer: f"{rule.code} {fault.layer} {fault.problem}: {fault.remedy}"
+                for fault in refusals
+            }
+            raise RefusedError("; ".join(reasons.values()))
+        for fault in faults:
+            journal.record(rule, fault, settings)
+            if fault.fix is not None:
+                fault.fix()
+        if isinstance(part, Module):
+            edited = part.settle()
+            for graph in edited:
+                cancel_transposes(graph)
+            part.settle()
+            lint(edited)
+    return any(fault.fix for fault in faults)
+
+
+@contextmanager
+def _blamed(rule: Rule[Any]) -> Iterator[None]:
+    try:
+        yield
+    except RnnRewriteError:
+        raise
+    except NotLiftable as reason:
+        raise RefusedError(f"{rule.code} {rule.name}: {reason}") from reason
+    except Exception as error:
+        cause = f"{type(error).__name__}: {brief(error)}"
+        raise RefusedError(
+            f"{rule.code} {rule.name} failed ({cause}). The model is damaged, or this is a bug in rnnrewrite"
+        ) from error

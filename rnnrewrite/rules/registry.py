@@ -1,0 +1,36 @@
+"""Every rule, in the order in which they run."""
+
+from typing import Any
+
+from rnnrewrite.rules.cudnn_op import CudnnOp
+from rnnrewrite.rules.cudnn_params_op import CudnnParamsOp
+from rnnrewrite.rules.cudnn_twin import CudnnTwin
+from rnnrewrite.rules.gpu_pin import GpuPin
+from rnnrewrite.rules.hidden_state import HiddenState
+from rnnrewrite.rules.keras_channels_first import KerasChannelsFirst
+from rnnrewrite.rules.keras_cudnn_layer import KerasCudnnLayer
+from rnnrewrite.rules.keras_selects_cudnn import KerasSelectsCudnn
+from rnnrewrite.rules.lost_guard import LostGuard
+from rnnrewrite.rules.nchw_bias_add import NchwBiasAdd
+from rnnrewrite.rules.nchw_op import NchwOp
+from rnnrewrite.rules.rule import Rule
+from rnnrewrite.rules.unfitted_mask import UnfittedMask
+from rnnrewrite.rules.unfused_loop import UnfusedLoop
+
+RULES: tuple[Rule[Any], ...] = (
+    KerasCudnnLayer(),
+    KerasSelectsCudnn(),
+    KerasChannelsFirst(),
+    # Twins go first, so that no later rule works on them.
+    CudnnTwin(),
+    GpuPin(),
+    # These two judge by the cuDNN ops, so they look before those are replaced.
+    LostGuard(),
+    CudnnParamsOp(),
+    CudnnOp(),
+    NchwBiasAdd(),
+    NchwOp(),
+    UnfittedMask(),
+    UnfusedLoop(),
+    HiddenState(),
+)

@@ -1,0 +1,102 @@
+from collections.abc import Iterator
+from functools import cache, partial
+
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.emit import emitter_at
+from rnnrewrite.graph.expr import Leaf
+from rnnrewrite.graph.extents import measured
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.module import LOOPS, Module
+from rnnrewrite.graph.trace import InputTracer, Value, origins
+from rnnrewrite.graph.values import BOOL
+from rnnrewrite.recurrence import fit_mask
+from rnnrewrite.recurrence.lift.masks import mask_origins, sequence_mask_limit
+from rnnrewrite.recurrence.lift.stepping import Sequence, Stepping
+from rnnrewrite.rules.rule import Fault, Rule, Settings
+from rnnrewrite.targets import ONNX_TARGETS
+
+
+class UnfittedMask(Rule[Module]):
+    """A loop's mask may have fewer or more steps than its input.
+
+    ## Why it fails
+    `tf.sequence_mask(width)` is only as long as the longest row, and a mask that is an input of its own
+    can have any length. The loop reads one flag for every step of its input, so it runs off the end of a
+    short mask: with an error in TensorFlow and onnxruntime, and without one in TensorRT.
+
+    ## Fix
+    The mask is fitted to the input before the loop. Missing steps count as masked, and steps beyond the
+    input are cut. This happens before a backward layer reverses the mask, so that steps stay aligned.
+
+    A mask that is computed from the same input as the sequence is taken to fit, and is left alone.
+    """
+
+    code = "RR302"
+    name = "unfitted-mask"
+    subject = Module
+    error = "Trying to access element 4 in a list with 4 elements"
+    error_on = dict.fromkeys(ONNX_TARGETS, "indices element out of data bounds")
+
+    def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
+        tracer, certain, possible = InputTracer(), [], []
+        for graph, node in module.find(*LOOPS):
+            stepping = Stepping.of(graph, node)
+            inputs = next((each for each in stepping.sequences.values() if not each.is_mask), None)
+            for mask in stepping.sequences.values():
+                if inputs is None or not mask.is_mask or graph.shape(mask.tensor) is None:
+                    continue
+                verdicts = set(_may_differ(stepping, mask, inputs, tracer))
+                if verdicts - {False}:
+                    (certain if True in verdicts else possible).append((stepping, mask, inputs))
+        # A function that is handed its mask from Python is mended only along with a model that needs it.
+        layer = cache(Stepping.layer)
+        faulty = {layer(stepping) for stepping, _, _ in certain}
+        for stepping, mask, inputs in certain + [
+            found for found in possible if faulty and layer(found[0]) in faulty
+        ]:
+            problem = "has a mask whose length is not tied to its input's"
+            fix = partial(_fit, stepping, mask, inputs.tensor)
+            yield Fault(layer(stepping), problem, "the mask is extended or cut to fit", fix)
+
+
+def _unreversed(stepping: Stepping, mask: Sequence) -> tuple[Tensor, bool]:
+    graph = stepping.graph
+    reversal = graph.producer(mask.tensor, "ReverseV2")
+    if reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]:
+        return graph.inputs(reversal)[0], True
+    return mask.tensor, False
+
+
+def _may_differ(
+    stepping: Stepping, mask: Sequence, inputs: Sequence, tracer: InputTracer
+) -> Iterator[bool | None]:
+    """A verdict for each origin of the mask. None: only a caller outside the graph knows."""
+    graph = stepping.graph
+    steps, own_steps = graph.size(inputs.tensor, 0), graph.size(mask.tensor, 0)
+    if steps is not None and own_steps is not None:
+        yield steps != own_steps
+        return
+    pending = [(Value(graph, _unreversed(stepping, mask)[0]), 0)]
+    while pending:
+        for origin, axis in mask_origins(*pending.pop()):
+            limit = sequence_mask_limit(origin, axis)
+            if origin.op in ("LogicalAnd", "LogicalOr", "LogicalNot"):
+                pending += [(operand, axis) for operand in origin.inputs]
+            elif origin.node is None:
+                yield None
+            elif limit is not None:
+                # A length that is computed from values is anyone's guess. One read off a shape is not.
+                yield any(each.node is not None and measured(*each) is None for each in origins(limit))
+            elif origin.op != "Slice":
+                own = tracer.inputs_behind(origin)
+                yield bool(own) and own.isdisjoint(tracer.inputs_behind(Value(graph, inputs.tensor)))
+
+
+def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:
+    graph = stepping.graph
+    tensor, was_reversed = _unreversed(stepping, mask)
+    flags, shape = Leaf(tensor, BOOL), graph.shape(mask.tensor) or ()
+    sizes = [size or ops.size(flags, axis) for axis, size in enumerate(shape) if axis]
+    fitted = fit_mask(flags, ops.size(Leaf(inputs), 0), *sizes)
+    fitted = ops.shaped(ops.reverse(fitted) if was_reversed else fitted, graph.size(inputs, 0), *shape[1:])
+    graph.set_inputs(mask.unstacker, [emitter_at(graph, mask.unstacker)(fitted), *mask.unstacker.input[1:]])

@@ -1,0 +1,98 @@
+"""What a graph reveals about the values that its inputs should have."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from rnnrewrite.formats.graph_model import GraphModel
+from rnnrewrite.formats.session import asset_files
+from rnnrewrite.graph.emit import dtype_of
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.trace import Value, origins
+from rnnrewrite.graph.values import BFLOAT16, HALF, STRING, Node, attribute, numpy_type, read_shape
+from rnnrewrite.verify.runner import CannotRun, InputSpec
+
+_CARRIES_IDS = frozenset(
+    "Add AddV2 Cast ConcatV2 ExpandDims Pack Reshape ReverseV2 Select SelectV2 Slice Split Squeeze StridedSlice "
+    "Transpose Unpack".split()
+)
+_MOST_WORDS = 200
+
+
+def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputSpec]:
+    signature, top = module.signatures[key], module.top
+    if not signature.dense:
+        raise CannotRun(f"signature {key!r} has sparse or ragged tensors")
+    limits: dict[Tensor, int] = {}
+    paddings: dict[Tensor, float] = {}
+    for graph, node in module.nodes_behind(tensor.node for tensor in signature.outputs.values()):
+        if (lookup := _lookup(graph, node)) is not None:
+            for tensor in _inputs_behind(Value(graph, lookup[0])):
+                limits[tensor] = min(lookup[1], limits.get(tensor, lookup[1]))
+        elif node.op == "NotEqual" and (padding := _number(Value(graph, graph.inputs(node)[1]))) is not None:
+            paddings |= dict.fromkeys(_inputs_behind(Value(graph, graph.inputs(node)[0])), padding)
+    specs = {}
+    for name, tensor in signature.inputs.items():
+        dtype = dtype_of(top, tensor)
+        if (array_type := numpy_type(dtype)) is None:
+            raise CannotRun(f"input {name!r} has a type that cannot be generated")
+        words = tuple(islice(_words(model, module), _MOST_WORDS)) if dtype == STRING else ()
+        specs[name] = InputSpec(
+            array_type, top.shape(tensor), limits.get(tensor), paddings.get(tensor, 0), words
+        )
+    return specs
+
+
+def _lookup(graph: Graph, node: Node) -> tuple[Tensor, int] | None:
+    """The ids that a node looks up, and how many there are."""
+    inputs, rows = graph.inputs(node), None
+    if node.op == "OneHot" and (depth := graph.integers(inputs[1])):
+        return inputs[0], depth[0]
+    if node.op in ("Gather", "ResourceGather") or (
+        node.op == "GatherV2" and graph.integers(inputs[2]) == [0]
+    ):
+        for table in origins(Value(graph, inputs[0])):
+            if table.node is not None and table.op == "VarHandleOp":
+                rows = next(iter(read_shape(table.node.attr["shape"].shape) or ()), None)
+            else:
+                rows = rows or table.graph.size(table.tensor, 0)
+    return (inputs[1], rows) if rows else None
+
+
+def _inputs_behind(value: Value) -> Iterator[Tensor]:
+    pending, seen = [value], set()
+    while pending:
+        for origin in origins(pending.pop()):
+            if origin.op == "Placeholder":
+                yield origin.tensor
+            elif origin.op in _CARRIES_IDS and origin not in seen:
+                seen.add(origin)
+                pending += origin.inputs
+
+
+def _number(value: Value) -> float | None:
+    origin = next(origins(value))
+    if origin.op == "Cast":
+        return _number(origin.inputs[0])
+    array = origin.graph.constant(origin.tensor)
+    return float(array) if array is not None and array.shape == () and array.dtype != object else None
+
+
+def _words(model: GraphModel, module: Module) -> Iterator[bytes]:
+    for path in asset_files(model, module).values():
+        if path.is_file():
+            with path.open("rb") as file:
+                yield from file.read(1 << 12).splitlines()[:-1]
+    for graph, node in module.nodes_behind(module.initializers):
+        if node.op == "Const" and attribute(node, "dtype") == STRING and graph.shape(graph.output(node)):
+            yield from node.attr["value"].tensor.string_val
+
+
+def precision(module: Module) -> str:
+    types = {
+        attribute(node, "T")
+        for graph in module.graphs
+        for node in graph.nodes.values()
+        if "T" in node.attr and node.attr["T"].type
+    }
+    return "bfloat16" if BFLOAT16 in types else "float16" if HALF in types else "float32"

@@ -1,0 +1,117 @@
+"""Runs the signatures of a SavedModel, a frozen graph or a checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rnnrewrite.errors import RnnRewriteError, brief
+from rnnrewrite.formats.detect import Container
+from rnnrewrite.formats.graph_model import GraphModel
+from rnnrewrite.formats.session import open_session, outside_effect, variable_value
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.prune import serving
+from rnnrewrite.graph.values import FLOAT_TYPES, attribute
+from rnnrewrite.graph.variables import VARIABLES
+from rnnrewrite.options import ReadOptions
+from rnnrewrite.verify.graph_inputs import input_specs, precision
+from rnnrewrite.verify.reference_graph import Reference
+from rnnrewrite.verify.runner import Arrays, CannotLoad, CannotRun, Runner
+
+
+def open_reference(
+    model: GraphModel, module: Module, keys: list[str], options: ReadOptions
+) -> dict[str, Runner]:
+    """On the CPU, with NumPy standing in for the ops that it lacks."""
+    module = _trusted(serving(module, keys), options)
+    specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
+    with _loading():
+        reference = Reference(module, options.gate_order)
+        session = open_session(model, module)
+        _require_finite_weights(module, session)
+    return {
+        key: Runner(specs[key], partial(_fetch, session, module, key, keep=reference), coarsest)
+        for key in keys
+    }
+
+
+def open_as_saved(
+    model: GraphModel, module: Module, keys: list[str], options: ReadOptions, *, any_device: bool = False
+) -> dict[str, Runner]:
+    """With TensorFlow's own loader and kernels."""
+    import tensorflow as tf
+
+    _trusted(module, options)
+    specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
+    with _loading():
+        if model.source.container is not Container.SAVED_MODEL or (
+            any_device and not module.has_object_graph
+        ):
+            session = open_session(model, module, any_device=any_device)
+            return {key: Runner(specs[key], partial(_fetch, session, module, key), coarsest) for key in keys}
+        device = None if any_device else "CPU"
+        with tf.device(device):
+            loaded = tf.saved_model.load(str(model.source.path), list(module.meta_graph.meta_info_def.tags))
+    return {key: Runner(specs[key], partial(_call, loaded, key, device), coarsest) for key in keys}
+
+
+def needs_reference(module: Module, keys: list[str]) -> bool:
+    """Whether the signatures hold ops that a CPU may lack. Some targets keep them."""
+    outputs = [tensor.node for key in keys for tensor in module.signatures[key].outputs.values()]
+    return any(
+        node.op.startswith("Cudnn") or attribute(node, "data_format", "").startswith("NC")
+        for _, node in module.nodes_behind([*outputs, *module.setup_nodes])
+    )
+
+
+def _trusted(module: Module, options: ReadOptions) -> Module:
+    if not options.trust and (effect := outside_effect(module)):
+        raise CannotRun(f"{effect}; pass --trust to run it")
+    return module
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    try:
+        yield
+    except (RnnRewriteError, CannotRun):
+        raise
+    except Exception as error:
+        # A custom op is missing from this host, not from the model.
+        kind = CannotRun if "Op type not registered" in str(error) else CannotLoad
+        raise kind(f"TensorFlow cannot load it: {brief(error)}") from error
+
+
+def _fetch(session: Any, module: Module, key: str, feed: Arrays, keep: object = None) -> Arrays:
+    """`keep` lives as long as the runner does."""
+    signature = module.signatures[key]
+    feeds = {f"{tensor.node}:{tensor.slot}": feed[name] for name, tensor in signature.inputs.items()}
+    fetches = {name: f"{tensor.node}:{tensor.slot}" for name, tensor in signature.outputs.items()}
+    outputs, _ = session.run([fetches, module.state_updates], feeds)
+    return {name: np.array(value) for name, value in outputs.items()}
+
+
+def _call(loaded: Any, key: str, device: str | None, feed: Arrays) -> Arrays:
+    import tensorflow as tf
+
+    with tf.device(device):
+        outputs = loaded.signatures[key](**{name: tf.constant(value) for name, value in feed.items()})
+    return {name: np.asarray(outputs[name].numpy()) for name in sorted(outputs)}
+
+
+def _require_finite_weights(module: Module, session: Any) -> None:
+    top = module.top
+    for node in top.ancestors(tensor.node for tensor in module.exposed_tensors):
+        if node.op not in ("Const", *VARIABLES) or attribute(node, "dtype") not in FLOAT_TYPES:
+            continue
+        if node.op in VARIABLES and not np.isfinite(variable_value(session, node)).all():
+            raise CannotRun(f"variable {attribute(node, 'shared_name') or node.name!r} has non-finite values")
+        # A constant infinity is a common way to write a mask.
+        if (
+            node.op == "Const"
+            and np.isnan(top.constant(top.output(node))).any()
+            and top.shape(top.output(node))
+        ):
+            raise CannotRun(f"constant {node.name!r} has non-finite values")

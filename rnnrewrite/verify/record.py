@@ -1,0 +1,59 @@
+"""Records what a model answers on this host's own devices."""
+
+from pathlib import Path
+
+from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.formats.destination import staged
+from rnnrewrite.formats.detect import Container, detect
+from rnnrewrite.formats.reading import read_graphs
+from rnnrewrite.options import ReadOptions
+from rnnrewrite.verify.compare import generated_calls, given_calls
+from rnnrewrite.verify.graph_runner import open_as_saved
+from rnnrewrite.verify.models import Side
+from rnnrewrite.verify.runner import CannotRun
+from rnnrewrite.verify.sample_file import Sample, SampleFile, read_samples, write_samples
+
+
+def record(
+    model: Path,
+    output: Path,
+    options: ReadOptions,
+    *,
+    signature: str | None,
+    samples: Path | None,
+    force: bool,
+) -> SampleFile:
+    """`samples` gives the inputs. Without it they are generated. Only graphs are run on a GPU."""
+    source, device, key = detect(model), "CPU", ""
+    given = None if samples is None else read_samples(samples)
+    with staged(output, [source.path], force=force) as staging:
+        try:
+            if source.container in (Container.KERAS, Container.ONNX, Container.TFLITE):
+                (runner,) = Side(source.path, options).open(as_reference=True).values()
+            else:
+                graphs = read_graphs(source, options)
+                module, key = graphs.pick_signature(signature)
+                runner, device = (
+                    open_as_saved(graphs, module, [key], options, any_device=True)[key],
+                    _device(),
+                )
+            if given is not None and not given.fits(given.signature, runner.inputs):
+                raise InputError(f"{given.path}: the model takes {list(runner.inputs)}")
+            calls = (
+                given_calls(runner.run, runner.inputs, given)
+                if given
+                else generated_calls(runner.run, runner.inputs)
+            )
+            recording = SampleFile(
+                staging, [Sample(call.inputs, call.outputs) for call in calls], device, key
+            )
+        except CannotRun as reason:
+            raise RefusedError(f"{model} does not run on this host: {reason}") from reason
+        write_samples(recording)
+    return SampleFile(output, recording.samples, device, key)
+
+
+def _device() -> str:
+    import tensorflow as tf
+
+    return "GPU" if tf.config.list_logical_devices("GPU") else "CPU"

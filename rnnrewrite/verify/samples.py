@@ -1,0 +1,127 @@
+"""Seeded inputs that can expose faults: several sizes, valid ids, and every shape of mask."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnrewrite.verify.runner import Arrays, InputSpec
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    batch: int
+    steps: int
+    mask_steps: int = 0
+    """How many more steps than the sequence a mask or a length has."""
+
+    def valid(self, batch: int, steps: int) -> NDArray[np.bool_]:
+        """[batch, steps]. The rows differ in length, and the last is the shortest."""
+        step, row = np.arange(steps), np.arange(batch)[:, None]
+        lengths = np.maximum(steps * (batch - row) // batch - (batch == 1), 1)
+        return {
+            "right padding": step < lengths,
+            "left padding": step >= steps - lengths,
+            "holes": (step + row) % 3 != 1,
+            "an empty row": (step < lengths) & (row != batch // 2),
+            "an empty mask": np.zeros((batch, steps), bool),
+            "a short mask": step < lengths,
+            "a long mask": step < lengths,
+        }.get(self.name, np.ones((batch, steps), bool))
+
+
+SCENARIOS = (
+    Scenario("full rows", 3, 7),
+    Scenario("right padding", 4, 12),
+    Scenario("left padding", 3, 7),
+    Scenario("holes", 2, 33),
+    Scenario("an empty row", 3, 7),
+    Scenario("a short mask", 3, 7, mask_steps=-2),
+    Scenario("a long mask", 3, 7, mask_steps=2),
+    Scenario("an empty mask", 3, 7, mask_steps=-7),
+    Scenario("one step", 1, 1),
+)
+LARGER_SCENARIOS = tuple(
+    Scenario(name, 2, steps) for steps in (64, 256) for name in ("full rows", "right padding")
+)
+"""For a model that takes none of the others, such as one that pools a lot."""
+
+
+def candidates(specs: Mapping[str, InputSpec], scenario: Scenario, seed: int) -> Iterator[Arrays]:
+    """A graph does not say which sizes are batch and time. These are the readings, likeliest first."""
+    fixed_batch = next(
+        (spec.shape[0] for spec in specs.values() if spec.shape and spec.shape[0]), scenario.batch
+    )
+    readings = [
+        (scenario.batch, False),
+        (scenario.batch, True),
+        (fixed_batch, False),
+        (scenario.steps, False),
+    ]
+    for batch, time_major in dict.fromkeys(readings):
+        random = np.random.default_rng(seed)
+        shapes = {name: _shape(spec, batch, scenario.steps, time_major) for name, spec in specs.items()}
+        sequence = max(shapes.values(), key=len, default=())
+        steps = sequence[0 if time_major else 1] if len(sequence) > 1 else scenario.steps
+        yield {
+            name: _values(spec, shapes[name], scenario, steps, time_major, len(sequence), random)
+            for name, spec in specs.items()
+        }
+
+
+def _shape(spec: InputSpec, batch: int, steps: int, time_major: bool) -> tuple[int, ...]:
+    shape = (None, None, None) if spec.shape is None else spec.shape
+    batch_axis = int(time_major and len(shape) > 1 and shape[1] is None)
+    return tuple(
+        size if size is not None else batch if axis == batch_axis else steps
+        for axis, size in enumerate(shape)
+    )
+
+
+def _values(
+    spec: InputSpec,
+    shape: tuple[int, ...],
+    scenario: Scenario,
+    steps: int,
+    time_major: bool,
+    highest_rank: int,
+    random: np.random.Generator,
+) -> NDArray[Any]:
+    is_count = spec.dtype.kind in "iu" and spec.id_limit is None and shape[1:] in ((), (1,))
+    if is_count and highest_rank > 1 and (spec.shape or ())[1:] != (None,):
+        lengths = scenario.valid(shape[0] if shape else 1, max(steps + scenario.mask_steps, 0)).sum(1)
+        return lengths.reshape(shape).astype(spec.dtype)
+    time_axis = int(not time_major)
+    is_sequence = len(shape) > 2 or (len(shape) == 2 and (highest_rank == 2 or shape[time_axis] == steps))
+    if not is_sequence:
+        return _random(spec, shape, random)
+    could_be_mask = spec.dtype.kind == "b" or (len(shape) == 2 and highest_rank > 2)
+    if could_be_mask and spec.shape and spec.shape[time_axis] is None:
+        shape = (*shape[:time_axis], max(shape[time_axis] + scenario.mask_steps, 0), *shape[time_axis + 1 :])
+    values = np.ones(shape, bool) if spec.dtype.kind == "b" else _random(spec, shape, random)
+    rows = np.moveaxis(values, time_axis, 1)
+    # Where lengths or a mask say which steps count, the others should hold values that must be ignored.
+    if could_be_mask or not scenario.mask_steps:
+        rows[~scenario.valid(*rows.shape[:2])] = (
+            b"" if spec.dtype == object else np.array(spec.padding).astype(spec.dtype)
+        )
+    return values
+
+
+def _random(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[Any]:
+    if spec.dtype == object:
+        words = np.array([*filter(None, spec.words), b"unheard-of"], object)
+        if shape[1:] in ((), (1,)):
+            words = np.array(
+                [*words, *(b" ".join(random.choice(words, 1 + n % 6)) for n in range(4 * len(words)))], object
+            )
+        return np.array(random.choice(words, shape), object)
+    if spec.dtype.kind == "b":
+        return np.array(random.random(shape) < 0.5)
+    if spec.id_limit is not None or spec.dtype.kind in "iu":
+        limit = min(spec.id_limit or 4, np.iinfo(spec.dtype).max if spec.dtype.kind in "iu" else 2048)
+        return np.array(random.integers(min(1, limit - 1), limit, shape), spec.dtype)
+    return np.array(random.standard_normal(shape), spec.dtype)
