@@ -68,7 +68,7 @@ class Reference:
             return [np.array(result, numpy_type(dtype), order="C") for result, dtype in zip(padded, types)]
 
         with self._registry.as_default():
-            token = tf.compat.v1.py_func(typed, [], [tf.float32])[0].op.get_attr("token").decode()
+            token = tf.numpy_function(typed, [], [tf.float32])[0].op.get_attr("token").decode()
         node = Operation("PyFuncStateless", tuple(map(Leaf, inputs)), {"token": token, "Tout": types})
         return [node[position] for position in range(len(types))]
 
