@@ -1,7 +1,9 @@
 """Puts an output in place whole or not at all, and never over its source."""
 
 import ctypes
+import hashlib
 import os
+import platform
 import shutil
 import sys
 import tempfile
@@ -35,43 +37,88 @@ def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterat
 
     Files written beside it whose names extend its own go along.
     """
-    created: list[Path] = []
-    try:
+    with _writing(output):
         check_destination(output, sources, force=force)
         place = output.resolve()
-        created = [folder for folder in place.parents if not folder.exists()]
-        place.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the output, since only a rename within one file system is atomic.
-        with _scratch(place.parent) as scratch:
+        with folders([place.parent]), _scratch(place) as scratch:
             yield scratch / output.name
             check_destination(output, sources, force=force)
             _publish(scratch / output.name, place)
-            created = []
-    except OSError as error:
-        raise InputError(f"{output}: cannot be written: {error.strerror or error}") from error
-    finally:
-        for folder in created:
-            with suppress(OSError):
-                folder.rmdir()
 
 
 @contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
-    folder = Path(tempfile.mkdtemp(prefix=".rnnrewrite-", dir=parent))
+def swept(output: Path | None, pid: int) -> Iterator[None]:
+    """Cleans up after another process, which stages `output` during the block and may be killed."""
+    if output is None:
+        yield
+        return
+    place = Path(os.path.realpath(output))
+    missing = _missing([place.parent])
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for scratch in place.parent.glob(_scratch_prefix(place, pid) + "*"):
+                if (old := scratch / f"{output.name}.old").exists() and not place.exists():
+                    old.rename(place)
+                shutil.rmtree(scratch)
+        _remove_if_empty(missing)
+
+
+@contextmanager
+def folders(needed: Sequence[Path]) -> Iterator[None]:
+    """Creates folders, and afterwards removes those of them that stayed empty."""
+    missing = _missing(needed)
+    try:
+        for folder in needed:
+            with _writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        _remove_if_empty(missing)
+
+
+def _missing(needed: Sequence[Path]) -> set[Path]:
+    return {each for folder in needed for each in (folder, *folder.parents) if not os.path.lexists(each)}
+
+
+def _remove_if_empty(created: set[Path]) -> None:
+    for folder in sorted(created, reverse=True):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{output}: cannot be written: {error.strerror or error}") from error
+
+
+@contextmanager
+def _scratch(place: Path) -> Iterator[Path]:
+    """Beside the output, since only a rename within one file system is atomic."""
+    folder = Path(tempfile.mkdtemp(prefix=_scratch_prefix(place, os.getpid()), dir=place.parent))
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _data_files(model: Path) -> list[Path]:
+def _scratch_prefix(place: Path, pid: int) -> str:
+    owner = os.fsencode(f"{platform.node()}/{pid}/{place.name}")
+    return f".rnnrewrite-{hashlib.sha256(owner).hexdigest()[:12]}-"
+
+
+def data_files(model: Path) -> list[Path]:
     """ONNX's external weights: NAME.DIGEST.data."""
     return [p for p in model.parent.glob("*.????????.data") if p.name.rsplit(".", 2)[0] == model.name]
 
 
 def _publish(new: Path, place: Path) -> None:
-    companions = _data_files(new)
-    stale = [path for path in _data_files(place) if path.name not in {each.name for each in companions}]
+    companions = data_files(new)
+    stale = [path for path in data_files(place) if path.name not in {each.name for each in companions}]
     for path in [new, *companions, *new.rglob("*")]:
         if path.is_file():
             with path.open("r+b") as file:

@@ -1,0 +1,3 @@
+from rnnrewrite.cli import main
+
+main()

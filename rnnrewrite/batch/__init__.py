@@ -1,0 +1,1 @@
+"""Many conversions at once, each in a process that may fail alone."""

@@ -1,0 +1,65 @@
+"""The inside of a worker process: runs the calls that arrive on stdin, and answers on stdout."""
+
+import _thread
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+from rnnrewrite.errors import InputError, RnnRewriteError, brief
+
+_SECONDS_TO_UNWIND = 5
+
+
+def serve() -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Nothing that a model or a library reads or prints may touch the two pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    calls: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
+    try:
+        while call := calls.get():
+            pickle.dump(_answer(call), replies)
+            replies.flush()
+            gc.collect()
+    except (KeyboardInterrupt, BrokenPipeError):
+        pass
+    _leave()
+
+
+def _answer(call: bytes) -> tuple[Any, RnnRewriteError | None]:
+    try:
+        function: Callable[[], Any] = pickle.loads(call)
+        return function(), None
+    except RnnRewriteError as error:
+        return None, error
+    except Exception as error:
+        return None, InputError(f"unexpected {type(error).__name__}: {brief(error)}")
+    finally:
+        sys.stdout.flush()
+
+
+def _listen(requests: BinaryIO, calls: SimpleQueue[bytes]) -> None:
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            calls.put(pickle.load(requests))
+    # The parent was killed, and nobody waits for the result.
+    calls.put(b"")
+    _thread.interrupt_main()
+    time.sleep(_SECONDS_TO_UNWIND)
+    _leave()
+
+
+def _leave() -> None:
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    os._exit(0)

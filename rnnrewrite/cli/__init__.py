@@ -1,0 +1,30 @@
+"""The command line, which only wraps the API."""
+
+import io
+import signal
+import sys
+from types import FrameType
+
+import click
+
+from rnnrewrite.cli.convert import convert
+from rnnrewrite.version import __version__
+
+
+@click.group(commands=[convert], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="rnnrewrite %(version)s")
+def commands() -> None:
+    """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, _terminate)
+    commands(prog_name="rnnrewrite")
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    """Unwinds as Ctrl-C does, so that the same cleanup runs."""
+    raise SystemExit(128 + number)

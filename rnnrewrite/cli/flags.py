@@ -1,0 +1,80 @@
+"""The flags that several commands take. Each is named after the API's keyword."""
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rnnrewrite.targets import Choice, GateOrder
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The readers say what is wrong with a path, and say it better.
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def one_of(choices: Iterable[Choice]) -> click.Choice[str]:
+    return click.Choice([str(choice) for choice in choices], case_sensitive=False)
+
+
+def together(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def parse_shapes(context: click.Context, flag: click.Parameter, texts: Iterable[str]) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for text in texts:
+        name, _, sizes = (part.strip() for part in text.rpartition("="))
+        name = name.removesuffix(":0")
+        if not name or not re.fullmatch(r"[0-9]+(\s*,\s*[0-9]+)*", sizes := sizes.strip("[]() ")):
+            raise click.BadParameter(f"{text!r} is not a name and whole sizes, as in frames=1,128,9")
+        if name in shapes:
+            raise click.BadParameter(f"{name!r} is given twice")
+        shapes[name] = [int(size) for size in sizes.split(",")]
+    return shapes
+
+
+force = click.option("--force", is_flag=True, help="Replace an existing output.")
+
+gate_order = click.option(
+    "--gate-order",
+    type=one_of(GateOrder),
+    help="How cuDNN ops are packed where the graph does not show it. [default: cudnn]",
+)
+
+reading = together(
+    click.option("--signature", metavar="KEY", help="Take this one signature of a SavedModel."),
+    click.option(
+        "--inputs", multiple=True, metavar="A,B", help="Input tensors of a frozen graph or a checkpoint."
+    ),
+    click.option(
+        "--outputs", multiple=True, metavar="A,B", help="Output tensors of a frozen graph or a checkpoint."
+    ),
+    click.option("--weights", type=PATH, metavar="FILE", help="The weights of a Keras model.json."),
+    click.option(
+        "--custom-objects",
+        metavar="MODULE",
+        help="The module or .py file that defines a Keras model's custom classes. It is imported.",
+    ),
+    click.option(
+        "--trust", is_flag=True, help="Let the model run its embedded code, call Python and write files."
+    ),
+)
+
+comparing = together(
+    click.option(
+        "--samples",
+        type=PATH,
+        metavar="FILE.npz",
+        help="Also compare on these inputs, and with the outputs in the file if `record` wrote it.",
+    ),
+    click.option("--atol", type=float, help="Absolute tolerance. [default: by precision]"),
+    click.option("--rtol", type=float, help="Relative tolerance. [default: by precision]"),
+)

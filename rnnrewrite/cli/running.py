@@ -1,0 +1,68 @@
+"""What every command shares: where its work runs, and how it fails."""
+
+import os
+import signal
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rnnrewrite.batch.worker import TENSORFLOW_DEFAULTS, Worker
+from rnnrewrite.errors import InputError, RnnRewriteError, brief
+from rnnrewrite.report.escaping import printable
+
+T = TypeVar("T")
+
+
+class Command(click.Command):
+    """Adds --debug, and turns any failure into one line and an exit code."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        help = "Show tracebacks and TensorFlow's log, for a bug report."
+        self.params.append(click.Option(["--debug"], is_flag=True, help=help))
+
+    def invoke(self, context: click.Context) -> None:
+        context.meta["debug"] = context.params.pop("debug")
+        try:
+            with warnings.catch_warnings():
+                if not debugging():
+                    warnings.simplefilter("ignore")
+                status = super().invoke(context) or 0
+        except (click.ClickException, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            status = 128 + signal.SIGINT
+        except Exception as error:
+            status = complain(error)
+        context.exit(status)
+
+
+def debugging() -> bool:
+    return click.get_current_context().meta["debug"]
+
+
+def complain(error: Exception) -> int:
+    """Reports an error, and returns its exit code."""
+    if debugging():
+        click.echo("".join(traceback.format_exception(error)), err=True)
+    if not isinstance(error, RnnRewriteError):
+        error = InputError(f"unexpected {type(error).__name__}: {brief(error)}; --debug shows where")
+    click.echo(f"error: {printable(str(error))}", err=True)
+    return error.exit_code
+
+
+def isolated(
+    function: Callable[[], T], model: Path, output: Path | None = None, timeout: float | None = None
+) -> T:
+    """Runs work that needs TensorFlow in a worker, so that this process stays quiet and responsive."""
+    if debugging():
+        os.environ.update({**TENSORFLOW_DEFAULTS, "TF_CPP_MIN_LOG_LEVEL": "0", **os.environ})
+        return function()
+    with closing(Worker()) as worker:
+        return worker.call(function, model, output, timeout)
