@@ -3,7 +3,9 @@ from functools import partial
 
 from rnnrewrite.formats.keras import KerasMetadata, KerasModel
 from rnnrewrite.formats.keras.layout import emits_nchw, nchw_layers, to_channels_last
+from rnnrewrite.rules.nchw_op import GPU_TARGETS
 from rnnrewrite.rules.rule import Fault, Rule, Settings
+from rnnrewrite.targets import EVERY_TARGET
 
 _PROBLEM = "Keras builds it with channels-first ops"
 
@@ -32,6 +34,7 @@ class KerasChannelsFirst(Rule[KerasModel | KerasMetadata]):
     code = "RR202"
     name = "keras-channels-first"
     subject = (KerasModel, KerasMetadata)
+    targets = EVERY_TARGET - GPU_TARGETS
     error = "The Conv2D op currently only supports the NHWC tensor format on the CPU"
 
     def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:

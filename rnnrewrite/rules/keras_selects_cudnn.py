@@ -5,7 +5,7 @@ from rnnrewrite.formats.keras import KerasMetadata, KerasModel
 from rnnrewrite.formats.keras.cells import make_generic, selects_cudnn
 from rnnrewrite.formats.keras.masks import masked_layers
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import Target
+from rnnrewrite.targets import EVERY_TARGET, Target
 
 
 class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
@@ -31,7 +31,7 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
     code = "RR105"
     name = "keras-selects-cudnn"
     subject = (KerasModel, KerasMetadata)
-    targets = frozenset({Target.PORTABLE, Target.ROCM, Target.DIRECTML})
+    targets = EVERY_TARGET - {Target.CPU}
     error = "No OpKernel was registered to support Op 'CudnnRNN'"
     error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}  # noqa: RUF012
 

@@ -7,7 +7,7 @@ Keras instead, so the two share no code and a mistake in either shows as a misma
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,8 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             yield patched(layer, "supports_masking", pinned("supports_masking", writer.number < (3, 16)))
         if writer.number < (3, 11) <= installed:
             yield patched(layer, "_set_mask_metadata", _pass_on_only_unnamed_masks)
+    if writer.number < (3, 8) <= installed:
+        yield patched(layers.MultiHeadAttention, "call", _sparing_its_inputs(layers.MultiHeadAttention.call))
     if writer.number < (3, 4) <= installed:
         for layer in (layers.Add.__base__, layers.Attention):
             yield patched(layer, "supports_masking", pinned("supports_masking", False))
@@ -133,6 +135,20 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             (layers.Maximum, tf.maximum),
         ):
             yield patched(layer, "_merge_function", lambda _, inputs, merge=merge: reduce(merge, inputs))
+
+
+def _sparing_its_inputs(call: Any) -> Any:
+    @wraps(call)
+    def sparing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = tf.nest.flatten([args, kwargs])
+        masks = [getattr(tensor, "_keras_mask", None) for tensor in given]
+        outputs = call(self, *args, **kwargs)
+        for tensor, mask in zip(given, masks):
+            if mask is not None:
+                tensor._keras_mask = mask
+        return outputs
+
+    return sparing
 
 
 def _pass_on_only_unnamed_masks(self: Any, inputs: Any, outputs: Any, named: Any) -> None:

@@ -22,7 +22,7 @@ from rnnrewrite.formats.keras.nest import Config, objects
 from rnnrewrite.formats.keras.reading import sniff
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.verify.keras_inputs import input_specs, layer_input, precision_of
-from rnnrewrite.verify.runner import Arrays, CannotRun, InputSpec, Runner
+from rnnrewrite.verify.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 
 # Keras 3.16 and tf-keras 2.22 write these, and earlier releases refuse them even when they are off.
 _NEW_SWITCHES = ("input_axes", "output_axes", "quantization_config", "optional", "sliding_window", "use_gate")
@@ -32,7 +32,11 @@ def open_keras(path: Path, options: ReadOptions) -> Runner:
     """`options.weights` is used only if the file has no weights of its own."""
     model = _read(path, options)
     with _as_written(model.release) as keras:
-        built = _load(keras, model, options)
+        provided = permitted_objects(keras, model.source_config, options)
+        try:
+            built = _load(keras, model, provided, options)
+        except RefusedError as error:
+            raise CannotLoad(str(error)) from error
         specs = input_specs(model, built)
         structure = model.network.inputs
 
@@ -84,9 +88,8 @@ def _as_written(writer: Release) -> Iterator[Any]:
         raise CannotRun(str(error)) from error
 
 
-def _load(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
+def _load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadOptions) -> Any:
     """By `load_model` on the file itself, unless the installed Keras would misread its config."""
-    provided = permitted_objects(keras, model.source_config, options)
     config = _spelled_out(model)
     kind = sniff(model.path)
     with TemporaryDirectory() as scratch, explained(keras, "load it"):

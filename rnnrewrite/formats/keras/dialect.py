@@ -50,7 +50,7 @@ def drop_release_quirks(model: KerasModel) -> None:
 
 
 def untie(model: KerasModel) -> None:
-    """Keras 3 cannot load a layer that two nested models share, so each gets a copy."""
+    """An archive cannot hold a layer that two nested models share, so each gets a copy."""
     seen: set[Layer] = set()
     for network in model.networks():
         for layer in network.layers:
@@ -144,6 +144,8 @@ def _to_keras_2(layer: Layer) -> None:
         config[shape_key(2)] = config.pop(shape_key(3))
     elif layer.kind == "LeakyReLU":
         config["alpha"] = config.pop("negative_slope")
+    elif layer.kind == "MultiHeadAttention":
+        config |= dict.fromkeys(_KERAS_2_HINTS_IN_ATTENTION)
     elif layer.kind == "Identity":
         layer.kind, config["activation"] = "Activation", "linear"
     elif layer.kind == "ZeroPadding1D" and config.get("data_format") == "channels_last":

@@ -4,6 +4,7 @@
 3.0    A layer that is given an initial state gets no mask. A mask given by name is not passed on, and
        a layer that takes a list passes none on.
 3.4    Merges pass a mask on again, but OR where Keras 2 would AND. Multiply, Minimum and Maximum read masks.
+3.8    MultiHeadAttention strips the masks from its inputs, so their later readers find none.
 3.11   A mask given by name is passed on again.
 3.16   Recurrent layers and wrappers pass no mask on.
 """
@@ -57,6 +58,7 @@ class MaskFlow:
         self._release = release
         self._ranks = Ranks(network)
         self._masks = dict(attached or {})
+        self._previous: Call | None = None
 
     def of(self, tensor: Tensor) -> Mask:
         """The mask that travels with a tensor."""
@@ -88,7 +90,11 @@ class MaskFlow:
         return {tensor: self.of(tensor) if reads else None for tensor in call.inputs}
 
     def visit(self, call: Call) -> None:
-        """Settles the call's inputs now, so that no later question recurses far."""
+        """Moves on to a call. Settling its inputs now keeps later questions from recursing far."""
+        previous, self._previous = self._previous, call
+        if previous and previous.layer.is_a("MultiHeadAttention") and self._number >= (3, 8):
+            self.of(Tensor(previous))
+            self._masks |= dict.fromkeys(previous.inputs)
         for tensor in call.inputs:
             self.of(tensor)
 

@@ -25,6 +25,8 @@ def read(path: Path, weights: Path | None = None) -> KerasModel:
     """Reads the description. The weights, from `weights` if given, wait for `load_weights`."""
     with _blaming(path):
         config, version, backend, settings = _describe(path)
+        if weights and sniff(path) != "json":
+            raise InputError("it has weights of its own: --weights goes with the JSON from `model.to_json()`")
         notes = []
         if version is None:
             if not any("batch_shape" in entry["config"] for entry in objects(config)):

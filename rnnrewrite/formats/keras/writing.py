@@ -83,7 +83,7 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     for plan in plans:
         keep_masked_outputs(plan, writer, generation, model.notes)
         wire_masks(plan, generation)
-    if generation == 3:
+    if generation == 3 or model.container == "archive":
         untie(model)
     if generation == 3 and plans[0].reaches_loss and writer.number < (3, 16):
         model.notes.append(
