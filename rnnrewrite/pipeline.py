@@ -63,7 +63,7 @@ def convert(path: Path, output: Path, format: Format, options: Options) -> Conve
                 original = replace(original, traced=Path(scratch, "traced"))
                 journal.warn(*trace(model, Path(scratch, "traced"), options.read))
                 traced = saved_model.read(detect(Path(scratch, "traced")))
-                written = _convert_graphs(traced, staging, format, options, journal)
+                written = _convert_graphs(traced, staging, format, options, journal, model)
         verification = _verify(original, staging, written, options)
     findings, warnings = journal.findings, journal.warnings
     return Conversion(
@@ -114,7 +114,12 @@ def _keeps_everything(source: Source, format: Format, export: ExportOptions) -> 
 
 
 def _convert_graphs(
-    model: GraphModel, path: Path, format: Format, options: Options, journal: Journal
+    model: GraphModel,
+    path: Path,
+    format: Format,
+    options: Options,
+    journal: Journal,
+    traced_from: keras.KerasModel | None = None,
 ) -> _Written:
     journal.warn(*model.warnings)
     settings = Settings(options.target, options.read.gate_order)
@@ -132,6 +137,9 @@ def _convert_graphs(
         [module], replace(settings, defer_lowering=True, expose_state=options.export.expose_state), journal
     )
     frozen = freeze(model, module, key, trust=options.read.trust)
+    if traced_from:  # A Keras model's inputs and outputs have an order, and a signature's have none.
+        frozen.inputs = {name: frozen.inputs[name] for name in traced_from.input_names}
+        frozen.outputs = {name: frozen.outputs[name] for name in traced_from.output_names}
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
     _export(frozen, path, format, options)
     journal.warn(*frozen.warnings)
