@@ -1,9 +1,10 @@
 """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
 
-import rnnrewrite.verify  # isort: skip
-from rnnrewrite.api import check, convert, verify
+# First, or its first import would rebind the name `verify` from the function to the subpackage.
+import rnnrewrite.verify  # noqa: F401  # isort: skip
+from rnnrewrite.api import check, convert, convert_many, verify
 from rnnrewrite.errors import InputError, MismatchError, RefusedError, RnnRewriteError, UnverifiedError
-from rnnrewrite.results import CheckReport, Conversion, Finding, State, Verification
+from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, State, Verification
 from rnnrewrite.training import portable
 from rnnrewrite.version import __version__
 
@@ -13,6 +14,7 @@ __all__ = [
     "Finding",
     "InputError",
     "MismatchError",
+    "Outcome",
     "RefusedError",
     "RnnRewriteError",
     "State",
@@ -21,6 +23,7 @@ __all__ = [
     "__version__",
     "check",
     "convert",
+    "convert_many",
     "portable",
     "verify",
 ]

@@ -1,34 +1,45 @@
 """The public functions. They check their arguments, and import the rest when called."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from rnnrewrite.errors import InputError, RnnRewriteError, brief
 from rnnrewrite.options import ExportOptions, Options, ReadOptions, VerifyMode, VerifyOptions
-from rnnrewrite.results import CheckReport, Conversion, Verification
+from rnnrewrite.results import CheckReport, Conversion, Outcome, Verification
 from rnnrewrite.targets import Format, GateOrder, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def check(
-    model: StrPath, *, target: str = "portable", gate_order: Literal["cudnn", "miopen"] | None = None
+    model: StrPath,
+    *,
+    target: str = "portable",
+    gate_order: Literal["cudnn", "miopen"] | None = None,
+    select: Iterable[str] = ("ALL",),
+    ignore: Iterable[str] = (),
 ) -> CheckReport:
-    """Lists what would keep a model from running on the target. Imports no TensorFlow."""
+    """Lists what would keep a model from running on the target. Imports no TensorFlow.
+
+    `select` and `ignore` take rule codes and their prefixes. No pyproject.toml is read.
+    """
     from rnnrewrite.formats.detect import detect
     from rnnrewrite.formats.graph_model import GraphModel
     from rnnrewrite.formats.reading import read_model
     from rnnrewrite.rules.driver import examine
     from rnnrewrite.rules.rule import Settings
+    from rnnrewrite.rules.selection import selected
 
     settings = Settings(Target.parse(target, "target"), _gate_order(gate_order))
+    rules = selected(split_names(select), split_names(ignore))
     with _our_errors(model):
         loaded = read_model(detect(Path(model)), ReadOptions(), must_run=False)
         parts = loaded.parts_for(settings.target) if isinstance(loaded, GraphModel) else [loaded]
-        return CheckReport(Path(model), str(settings.target), examine(parts, settings))
+        return CheckReport(Path(model), str(settings.target), examine(parts, settings, rules))
 
 
 def convert(
@@ -63,7 +74,12 @@ def convert(
     options = Options(
         format.targets[0] if target is None else Target.parse(target, "target"),
         ReadOptions(
-            _path(weights), _names(inputs), _names(outputs), _gate_order(gate_order), custom_objects, trust
+            _path(weights),
+            split_names(inputs),
+            split_names(outputs),
+            _gate_order(gate_order),
+            custom_objects,
+            trust,
         ),
         ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state),
         _verify_options(verify, samples, atol, rtol),
@@ -71,6 +87,63 @@ def convert(
     )
     with _our_errors(model):
         return pipeline.convert(Path(model), Path(output), format, options)
+
+
+def convert_many(
+    models: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    to: Literal["savedmodel", "graphdef", "keras", "h5", "onnx", "tflite"] = "savedmodel",
+    jobs: int | None = None,
+    executor: Executor | None = None,
+    timeout: float | None = None,
+    resume: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+    **options: Any,
+) -> tuple[Outcome, ...]:
+    """Converts models, and all that lie in the folders named, into the folder `output`.
+
+    `options` are the keywords of `convert`. A model that fails has its error in its `Outcome`; only a batch
+    that cannot start raises. `progress` is told how many models are finished, and of how many.
+    """
+    from rnnrewrite.batch.plan import plan
+    from rnnrewrite.batch.run import run
+
+    format = Format.parse(to, "format")
+    if jobs is not None and (jobs < 1 or executor is not None):
+        raise InputError("jobs must be at least 1, and has no use with an executor")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"the timeout must be a number of seconds above zero, not {timeout}")
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
+    keywords = _batch_keywords(format, options)
+    with _our_errors(output):
+        planned = plan(paths, Path(output), format, keywords, timeout=timeout, resume=resume)
+    return run(planned, Path(output), jobs, executor, progress or (lambda done, total: None))
+
+
+def _batch_keywords(format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All of `convert`'s keywords, checked once and in one spelling, so that two runs can be compared."""
+    given = dict(convert.__kwdefaults__ or {})
+    if unknown := options.keys() - given.keys():
+        raise TypeError(f"convert_many() got an unexpected keyword argument {min(unknown)!r}")
+    given |= options
+    target = Target.parse(given["target"] or format.targets[0], "target")
+    if target not in format.targets:
+        raise InputError(f"--target {target} does not read the {format} format")
+    if not isinstance(given["custom_objects"], str | None):
+        raise InputError(
+            "a batch runs in other processes, so custom_objects must name a module or a .py file"
+        )
+    _gate_order(given["gate_order"])
+    _verify_options(given["verify"], given["samples"], given["atol"], given["rtol"])
+    return given | {
+        "target": str(target),
+        "inputs": split_names(given["inputs"]),
+        "outputs": split_names(given["outputs"]),
+        "input_shapes": _shapes(given["input_shapes"] or {}),
+        "samples": _path(given["samples"]),
+        "weights": _path(given["weights"]),
+    }
 
 
 def verify(
@@ -93,12 +166,41 @@ def verify(
     from rnnrewrite.verify.models import Side, Streaming, verify_models
 
     read = ReadOptions(
-        _path(weights), _names(inputs), _names(outputs), _gate_order(gate_order), custom_objects, trust
+        _path(weights),
+        split_names(inputs),
+        split_names(outputs),
+        _gate_order(gate_order),
+        custom_objects,
+        trust,
     )
     options = _verify_options("auto", samples, atol, rtol)
     with _our_errors(source):
         sides = Side(detect(Path(source)).path, read, signature), Side(detect(Path(converted)).path, read)
         return verify_models(*sides, options, Streaming(guessed=True))
+
+
+def record(
+    model: StrPath,
+    output: StrPath,
+    *,
+    samples: StrPath | None = None,
+    force: bool = False,
+    signature: str | None = None,
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    weights: StrPath | None = None,
+    custom_objects: str | None = None,
+    trust: bool = False,
+) -> tuple[int, str]:
+    """For `rnnrewrite record`. Returns the number of calls recorded, and the kind of device that ran."""
+    from rnnrewrite.verify.record import record
+
+    read = ReadOptions(_path(weights), split_names(inputs), split_names(outputs), None, custom_objects, trust)
+    with _our_errors(model):
+        file = record(
+            Path(model), Path(output), read, signature=signature, samples=_path(samples), force=force
+        )
+    return len(file.samples), file.device
 
 
 @contextmanager
@@ -119,7 +221,7 @@ def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path)
 
 
-def _names(names: Iterable[str]) -> tuple[str, ...]:
+def split_names(names: Iterable[str]) -> tuple[str, ...]:
     """Each entry may hold several, separated by commas, as in tf2onnx."""
     entries = [names] if isinstance(names, str) else names
     return tuple(name.strip() for entry in entries for name in entry.split(",") if name.strip())

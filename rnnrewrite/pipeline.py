@@ -100,10 +100,7 @@ def _check_options(source: Source, format: Format, options: Options) -> None:
 
 
 def _files_of(source: Source, options: Options) -> list[Path]:
-    files = [source.path, *filter(None, (options.read.weights, options.verify.samples))]
-    if source.container is Container.CHECKPOINT:
-        files += [path for path in source.path.parent.iterdir() if path.stem == source.path.stem]
-    return files
+    return [*source.paths, *filter(None, (options.read.weights, options.verify.samples))]
 
 
 def _keeps_everything(source: Source, format: Format, export: ExportOptions) -> bool:

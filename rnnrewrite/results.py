@@ -1,8 +1,10 @@
-"""What `check`, `convert` and `verify` return."""
+"""What the public functions return."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from rnnrewrite.errors import RnnRewriteError
 
 
 @dataclass(frozen=True)
@@ -57,3 +59,15 @@ class Conversion:
     warnings: tuple[str, ...]
     verification: Verification
     states: tuple[State, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one model of a batch."""
+
+    source: Path
+    output: Path
+    status: Literal["converted", "skipped", "failed"]
+    conversion: Conversion | None = None
+    """For a skipped model, the earlier one that still holds."""
+    error: RnnRewriteError | None = None

@@ -47,7 +47,7 @@ class Worker:
         self._replies = cast(IO[bytes], self._process.stdout)
 
     @property
-    def alive(self) -> bool:
+    def reusable(self) -> bool:
         return self._process.poll() is None
 
     def call(

@@ -7,14 +7,24 @@ from types import FrameType
 
 import click
 
+from rnnrewrite.cli.check import check
 from rnnrewrite.cli.convert import convert
+from rnnrewrite.cli.explain import doctor, rules
+from rnnrewrite.cli.verify import record, verify
 from rnnrewrite.version import __version__
 
 
-@click.group(commands=[convert], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[convert, check, verify, record, rules, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, message="rnnrewrite %(version)s")
 def commands() -> None:
-    """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
+    """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers.
+
+    Exit codes: 0 for clean, converted or verified; 1 for findings, a refusal, a mismatch or a required
+    comparison that could not be made; 2 for unusable input or usage; 130 after Ctrl-C and 143 after SIGTERM.
+    """
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-from functools import partial
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -6,15 +9,24 @@ import click
 
 from rnnrewrite import api
 from rnnrewrite.cli import flags
-from rnnrewrite.cli.running import Command, isolated
+from rnnrewrite.cli.running import Command, complain, debugging, isolated
+from rnnrewrite.errors import InputError, RnnRewriteError
 from rnnrewrite.options import VerifyMode
-from rnnrewrite.report import text
-from rnnrewrite.targets import Target
+from rnnrewrite.report import json, text
+from rnnrewrite.results import Outcome
+from rnnrewrite.targets import Format, Target
 
 
 @click.command(cls=Command)
-@click.argument("model", type=flags.PATH)
-@click.option("-o", "--output", type=flags.PATH, required=True, metavar="OUT", help="Where to write.")
+@flags.models
+@click.option(
+    "-o",
+    "--output",
+    type=flags.PATH,
+    required=True,
+    metavar="OUT",
+    help="The model to write, or a batch's folder.",
+)
 @click.option(
     "--target", type=flags.one_of(Target), help="The runtime to write for. [default: by the format]"
 )
@@ -41,7 +53,98 @@ from rnnrewrite.targets import Target
 @click.option(
     "--expose-state", is_flag=True, help="Make each forward layer's state an input and an output, to stream."
 )
-def convert(model: Path, output: Path, **options: Any) -> None:
-    """Rewrite a model, verify the result and write it."""
-    done = isolated(partial(api.convert, model, output, **options), model, output)
+@click.option("--to", type=flags.one_of(Format), help="Make a batch, in this format. [default: savedmodel]")
+@click.option(
+    "--jobs", type=click.IntRange(1), metavar="N", help="Worker processes. [default: one per CPU, up to 4]"
+)
+@click.option("--timeout", type=float, metavar="SECONDS", help="Give up on a model after this long.")
+@click.option("--resume", is_flag=True, help="Skip the outputs of a batch that are still up to date.")
+@click.option("--report", type=flags.PATH, metavar="FILE.json", help="Also write the outcomes as JSON.")
+def convert(
+    models: tuple[Path, ...],
+    output: Path,
+    to: str | None,
+    jobs: int | None,
+    timeout: float | None,
+    resume: bool,
+    report: Path | None,
+    **options: Any,
+) -> int:
+    """Rewrite models, verify the results and write them.
+
+    With one MODEL, the suffix of OUT picks the format: .onnx, .tflite, .keras, .h5, .pb, and otherwise a
+    SavedModel folder. Several models, a folder of models or --to make a batch, which is written into the
+    folder OUT.
+    """
+    from rnnrewrite.formats.detect import is_searched
+
+    if timeout is not None and not timeout > 0:
+        raise click.BadParameter("give a number of seconds above zero", param_hint="--timeout")
+    is_batch = to is not None or len(models) > 1 or is_searched(models[0])
+    if resume and not is_batch:
+        raise click.UsageError("--resume applies to a batch; add --to FORMAT to make one of a single model")
+    with _reporting(report, [*models, output]) as write_report:
+        if is_batch:
+            outcomes = _batch(models, output, to, jobs=jobs, timeout=timeout, resume=resume, **options)
+        else:
+            outcomes = [_single(models[0], output, timeout, options)]
+        status = max(
+            (complain(each.error, each.source if is_batch else None) for each in outcomes if each.error),
+            default=0,
+        )
+        write_report(json.batch(outcomes))
+    return status
+
+
+def _single(model: Path, output: Path, timeout: float | None, options: dict[str, Any]) -> Outcome:
+    try:
+        done = isolated(partial(api.convert, model, output, **options), model, output, timeout)
+    except RnnRewriteError as error:
+        return Outcome(model, output, "failed", error=error)
     click.echo(text.conversion(done), nl=False)
+    return Outcome(model, output, "converted", done)
+
+
+def _batch(models: Sequence[Path], folder: Path, to: Any, **options: Any) -> list[Outcome]:
+    from rnnrewrite.formats.detect import find_models
+
+    if to is None and (implied := Format.of_output(folder)) is not Format.SAVEDMODEL:
+        found = text.count(len(list(find_models(models))), "model")
+        raise InputError(f"{folder}: this is a batch of {found}, so give a folder and --to {implied}")
+    if debugging():
+        raise click.UsageError("--debug applies to one model; run it on the one that fails")
+    with _progress_bar() as advance:
+        outcomes = api.convert_many(models, folder, to=to or "savedmodel", progress=advance, **options)
+    click.echo(text.batch(outcomes), nl=False)
+    return list(outcomes)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None]]:
+    with ExitStack() as stack:
+
+        @cache
+        def bar(total: int) -> Any:
+            hidden = not sys.stderr.isatty()
+            return stack.enter_context(
+                click.progressbar(
+                    length=total, label="Converting", show_pos=True, file=sys.stderr, hidden=hidden
+                )
+            )
+
+        yield lambda done, total: bar(total).update(done - bar(total).pos)
+
+
+@contextmanager
+def _reporting(path: Path | None, models: list[Path]) -> Iterator[Callable[[str], object]]:
+    """A report that cannot be written is refused before the work starts."""
+    from rnnrewrite.formats.destination import staged
+    from rnnrewrite.formats.detect import is_saved_model
+
+    if path is None:
+        yield lambda document: None
+        return
+    if path.suffix.lower() != ".json" or path.is_dir() or path.resolve() in map(Path.resolve, models):
+        raise InputError(f"{path}: the report must be a .json file of its own")
+    with staged(path, list(filter(is_saved_model, models)), force=True) as staging:
+        yield staging.write_text

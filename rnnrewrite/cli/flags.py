@@ -41,6 +41,8 @@ def parse_shapes(context: click.Context, flag: click.Parameter, texts: Iterable[
     return shapes
 
 
+models = click.argument("models", nargs=-1, required=True, type=PATH, metavar="MODEL...")
+
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
 
 gate_order = click.option(

@@ -47,13 +47,14 @@ def debugging() -> bool:
     return click.get_current_context().meta["debug"]
 
 
-def complain(error: Exception) -> int:
-    """Reports an error, and returns its exit code."""
+def complain(error: Exception, model: Path | None = None) -> int:
+    """Reports an error, and returns its exit code. Among several models, it has to say whose it is."""
     if debugging():
         click.echo("".join(traceback.format_exception(error)), err=True)
     if not isinstance(error, RnnRewriteError):
         error = InputError(f"unexpected {type(error).__name__}: {brief(error)}; --debug shows where")
-    click.echo(f"error: {printable(str(error))}", err=True)
+    owner = "" if model is None or str(error).startswith(str(model)) else f"{model}: "
+    click.echo(printable(f"error: {owner}{error}"), err=True)
     return error.exit_code
 
 

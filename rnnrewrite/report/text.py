@@ -1,13 +1,37 @@
 """Reports for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from rnnrewrite.report.escaping import lines
-from rnnrewrite.results import Conversion, Verification
+from rnnrewrite.report import Gate
+from rnnrewrite.report.escaping import lines, printable
+from rnnrewrite.report.findings import explanation
+from rnnrewrite.results import Conversion, Outcome, State, Verification
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def gate(seen: Gate) -> str:
+    return lines(_gate(seen))
+
+
+def _gate(seen: Gate) -> Iterator[str]:
+    for report in seen.reports:
+        for finding in report.findings:
+            headline, *details = explanation(finding, report.target)
+            yield f"{report.path}: {finding.code} {headline}"
+            yield from (f"    {detail}" for detail in details)
+    fixable = [finding.fixable for report in seen.reports for finding in report.findings]
+    models, targets = count(len(seen.reports), "model"), ", ".join(sorted({r.target for r in seen.reports}))
+    if fixable:
+        found = count(len(fixable), "finding")
+        yield f"Checked {models} for {targets}: {found}, of which `rnnrewrite convert` fixes {sum(fixable)}."
+    elif seen.reports:
+        yield f"Checked {models} for {targets}: no findings."
+    if seen.reports and seen.unusable:
+        yield f"{count(len(seen.unusable), 'path')} could not be checked."
 
 
 def conversion(done: Conversion) -> str:
@@ -20,7 +44,7 @@ def _conversion(done: Conversion) -> Iterator[str]:
         yield f"      {'fixed' if finding.fixable else 'kept'}: {finding.remedy}"
     if not done.findings:
         yield "Nothing needed rewriting."
-    yield from (f"state: feed {state.output} back as {state.input} ({state.layer})" for state in done.states)
+    yield from (f"state: {_feedback(state)}" for state in done.states)
     yield from (f"warning: {warning}" for warning in done.warnings)
     yield f"Wrote {done.output} ({done.format}, target {done.target})."
     yield verdict(done.verification)
@@ -34,3 +58,45 @@ def verdict(verification: Verification) -> str:
     if verification.status == "off":
         return "warning: not verified (--verify off)"
     return f"warning: could not be verified: {verification.reason}"
+
+
+def batch(outcomes: Sequence[Outcome]) -> str:
+    return lines(_batch(outcomes))
+
+
+def _batch(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    rows = [("MODEL", "STATUS", "FIXED", "MAX ERROR", "OUTPUT"), *map(_row, outcomes)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    done = [outcome.conversion for outcome in outcomes if outcome.conversion]
+    for each in done:
+        notes = [f"{finding.layer}: {finding.remedy}" for finding in each.findings if not finding.fixable]
+        notes += each.warnings
+        if each.verification.status == "unverified":
+            notes.append(f"could not be verified: {each.verification.reason}")
+        yield from (f"warning: {each.source}: {note}" for note in notes)
+        yield from (f"state: {each.output}: {_feedback(state)}" for state in each.states)
+    statuses = [outcome.status for outcome in outcomes]
+    totals = ", ".join(f"{statuses.count(status)} {status}" for status in ("converted", "skipped", "failed"))
+    unverified = sum(each.verification.status != "verified" for each in done)
+    yield totals + (f"; {unverified} not verified." if unverified else ".")
+
+
+def _row(outcome: Outcome) -> tuple[str, ...]:
+    source, done = printable(str(outcome.source)), outcome.conversion
+    if done is None:
+        return source, outcome.status, "-", "-", "-"
+    fixed = ",".join(sorted({finding.code for finding in done.findings if finding.fixable})) or "-"
+    error = f"{done.verification.max_error:.1e}" if done.verification.status == "verified" else "not verified"
+    return source, outcome.status, fixed, error, printable(str(outcome.output))
+
+
+def _feedback(state: State) -> str:
+    return f"feed {state.output} back as {state.input} ({state.layer})"
+
+
+def recording(output: Path, calls: int, device: str) -> str:
+    said = [f"Wrote {output}: {count(calls, 'input')}, with the outputs of this host's {device}."]
+    if device == "CPU":
+        said.append("warning: no GPU ran, so this says nothing of cuDNN. Record a SavedModel on a GPU host")
+    return lines(said)

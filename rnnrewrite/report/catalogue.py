@@ -1,0 +1,57 @@
+"""The rules as Markdown, for `rnnrewrite rules` and the pages in rules/."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from rnnrewrite.report.findings import is_silent
+from rnnrewrite.rules.registry import RULES
+from rnnrewrite.rules.rule import Rule
+from rnnrewrite.targets import EVERY_TARGET, Target
+
+BY_CODE = {rule.code: rule for rule in sorted(RULES, key=lambda rule: rule.code)}
+
+
+def summary(rule: Rule[Any]) -> str:
+    return " ".join(_docstring(rule).partition("\n\n")[0].split())
+
+
+def listing() -> str:
+    width = max(len(rule.name) for rule in RULES)
+    return "".join(f"{code}  {rule.name:<{width}}  {summary(rule)}\n" for code, rule in BY_CODE.items())
+
+
+def index() -> str:
+    rows = [
+        f"| [{code}]({code}.md) | {rule.name} | {summary(rule)} | {_targets(rule)} |"
+        for code, rule in BY_CODE.items()
+    ]
+    return "\n".join(
+        ["# Rules", "", "| Code | Name | Fault | Targets |", "| --- | --- | --- | --- |", *rows, ""]
+    )
+
+
+def page(rule: Rule[Any]) -> str:
+    title = f"# {rule.code} {rule.name}"
+    return "\n\n".join([title, f"Targets: {_targets(rule)}.", *_errors(rule), _docstring(rule)]) + "\n"
+
+
+def _docstring(rule: Rule[Any]) -> str:
+    return inspect.cleandoc(rule.__doc__ or "")
+
+
+def _targets(rule: Rule[Any]) -> str:
+    if rule.targets == EVERY_TARGET:
+        return "all"
+    return ", ".join(f"`{target}`" for target in Target if target in rule.targets)
+
+
+def _errors(rule: Rule[Any]) -> Iterator[str]:
+    targets = defaultdict(list)
+    for target in Target:
+        if target in rule.targets:
+            targets[rule.error_for(target)].append(f"`{target}`")
+    for error, names in targets.items():
+        heading = "Error" if len(targets) == 1 else f"Error on {', '.join(names)}"
+        yield f"{heading}: {error}." if is_silent(error) else f"{heading}:\n\n```text\n{error}\n```"

@@ -1,0 +1,27 @@
+"""What every format says about a finding, and where it points."""
+
+import os
+from pathlib import Path
+
+from rnnrewrite.formats.detect import SAVED_MODEL_FILES
+from rnnrewrite.results import Finding
+
+
+def file_of(model: Path) -> Path:
+    """Viewers attach a finding to a file, by its path within the checkout."""
+    file = next((model / name for name in SAVED_MODEL_FILES if os.path.lexists(model / name)), model)
+    return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+
+
+def is_silent(error: str) -> bool:
+    """Such an error is no message of the target's, but tells what goes wrong without one."""
+    return error.startswith("none")
+
+
+def explanation(finding: Finding, target: str) -> list[str]:
+    error = finding.error if is_silent(finding.error) else f'"{finding.error}"'
+    return [
+        f"{finding.layer}: {finding.problem}",
+        f"error on {target}: {error}",
+        f"convert {'fixes' if finding.fixable else 'cannot fix'} it: {finding.remedy}",
+    ]

@@ -1,0 +1,41 @@
+"""Reports for programs. Within one schema version, keys are only ever added."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rnnrewrite.report import Gate
+from rnnrewrite.results import Outcome
+from rnnrewrite.version import __version__
+
+SCHEMA_VERSION = 1
+
+
+def dumps(document: dict[str, Any]) -> str:
+    """In ASCII, and without the "##" that CI runners obey anywhere in a log."""
+    return json.dumps(document, indent=2, default=str).replace("##", "#\\u0023") + "\n"
+
+
+def gate(seen: Gate) -> str:
+    errors = [{"path": path, "message": why} for path, why in seen.unusable.items()]
+    return _document(models=[asdict(report) for report in seen.reports], errors=errors)
+
+
+def batch(outcomes: Sequence[Outcome]) -> str:
+    return _document(models=[_outcome(outcome) for outcome in outcomes])
+
+
+def _outcome(outcome: Outcome) -> dict[str, Any]:
+    conversion, error = outcome.conversion, outcome.error
+    return {
+        "source": outcome.source,
+        "output": outcome.output,
+        "status": outcome.status,
+        "conversion": conversion and asdict(conversion),
+        "error": error and {"type": type(error).__name__, "message": str(error)},
+    }
+
+
+def _document(**content: Any) -> str:
+    return dumps({"schema_version": SCHEMA_VERSION, "rnnrewrite": __version__, **content})
