@@ -57,7 +57,8 @@ _DEFINITIONS: dict[str, Callable[[Expr, "Activation"], Expr]] = {
     "exponential": lambda x, _: op("Exp", x),
     "silu": lambda x, _: x * op("Sigmoid", x),
     "mish": lambda x, _: x * op("Tanh", op("Softplus", x)),
-    "gelu": lambda x, _: x * (0.5 + 0.5 * op("Erf", x * math.sqrt(0.5))),
+    # TFLite has no Erf, and its converter knows GELU only in this spelling.
+    "gelu": lambda x, _: (x * 0.5) * (op("Erf", x * math.sqrt(0.5)) + 1),
     "hard_silu": lambda x, _: x * _clip(x * (1 / 6) + 0.5, 0, 1),
     "hard_tanh": lambda x, _: _clip(x, -1, 1),
     "leaky_relu": lambda x, given: op("LeakyRelu", x, alpha=given.slope),

@@ -1,0 +1,87 @@
+"""A TFLite flatbuffer as editable objects."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from tensorflow.lite.python import schema_py_generated as schema
+
+_ALIGNMENT = 16
+
+
+class _Aligned:
+    """The generated code ignores the schema's alignment, without which a runtime cannot map weights."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def Pack(self, builder: Any) -> int:
+        if self._buffer.data is not None:
+            builder.Prep(_ALIGNMENT, len(self._buffer.data))
+        return self._buffer.Pack(builder)
+
+
+class TfliteFile:
+    def __init__(self, content: bytes) -> None:
+        self.model = schema.ModelT.InitFromPackedBuf(content)
+
+    def serialize(self) -> bytes:
+        self._drop_unused_codes()
+        model, builder = copy(self.model), flatbuffers.Builder()
+        model.buffers = [_Aligned(buffer) for buffer in model.buffers]
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+    def operators(self) -> Iterator[tuple[Any, Any]]:
+        """Each with its subgraph."""
+        return ((graph, operator) for graph in self.model.subgraphs for operator in graph.operators or ())
+
+    def custom_operators(self) -> Iterator[tuple[Any, Any, str]]:
+        """Each with its subgraph, and the name of the TensorFlow op that it was."""
+        for graph, operator in self.operators():
+            if name := self.model.operatorCodes[operator.opcodeIndex].customCode:
+                yield graph, operator, name.decode()
+
+    def operator(self, name: str, inputs: Sequence[int], outputs: Sequence[int], options: Any = None) -> Any:
+        """A builtin, which the caller puts into a subgraph."""
+        code = schema.OperatorCodeT()
+        code.builtinCode = getattr(schema.BuiltinOperator, name)
+        code.deprecatedBuiltinCode = min(
+            code.builtinCode, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        )
+        code.version = 2 if name == "BROADCAST_TO" else 1  # Its first version was withdrawn.
+        codes = self.model.operatorCodes
+        if vars(code) not in map(vars, codes):
+            codes.append(code)
+        operator = schema.OperatorT()
+        operator.opcodeIndex = list(map(vars, codes)).index(vars(code))
+        operator.inputs, operator.outputs = list(inputs), list(outputs)
+        if options is not None:
+            operator.builtinOptions = options
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+        return operator
+
+    def add_tensor(self, graph: Any, name: bytes, shape: Sequence[int], *, variable: bool = False) -> int:
+        tensor = schema.TensorT()
+        tensor.name, tensor.shape, tensor.isVariable, tensor.hasRank = name, list(shape), variable, True
+        tensor.type = schema.TensorType.FLOAT32
+        graph.tensors.append(tensor)
+        return len(graph.tensors) - 1
+
+    def add_integers(self, graph: Any, name: bytes, values: Sequence[int]) -> int:
+        index, buffer = self.add_tensor(graph, name, [len(values)]), schema.BufferT()
+        buffer.data = np.array(values, "<i4").view(np.uint8)
+        graph.tensors[index].type, graph.tensors[index].buffer = (
+            schema.TensorType.INT32,
+            len(self.model.buffers),
+        )
+        self.model.buffers.append(buffer)
+        return index
+
+    def _drop_unused_codes(self) -> None:
+        used = sorted({operator.opcodeIndex for _, operator in self.operators()})
+        self.model.operatorCodes = [self.model.operatorCodes[index] for index in used]
+        for _, operator in self.operators():
+            operator.opcodeIndex = used.index(operator.opcodeIndex)

@@ -1,0 +1,37 @@
+"""TFLite's UNIDIRECTIONAL_SEQUENCE_LSTM. The node is opaque until `export.tflite_lstm` writes it out."""
+
+from rnnrewrite.graph import ops
+from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
+from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
+from rnnrewrite.recurrence.lower.tflite import Use
+from rnnrewrite.recurrence.marker import opaque
+
+FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+
+def can_fuse(recurrence: Recurrence, use: Use) -> bool:
+    """The op has no mask, and states whose size is written in the file."""
+    standard = recurrence.cell == Cell(Kind.LSTM, recurrence.cell.units)
+    return standard and recurrence.mask is None and use.steps is not None and use.batch is not None
+
+
+def lower_to_fused_lstm(recurrence: Recurrence, use: Use) -> Result:
+    """The node takes the inputs, four kernels, four recurrent kernels, four biases, h and c."""
+    steps, batch, units = use.steps or 0, use.batch or 0, recurrence.cell.units
+
+    @in_single_precision
+    @forward_only
+    def lower(forward: Recurrence) -> Result:
+        weights = forward.weights
+        operands = [
+            ops.reshape(forward.inputs, steps, batch, -1),
+            *ops.split(ops.transpose(weights.kernel, 1, 0), 4, 0),
+            *ops.split(ops.transpose(weights.recurrent_kernel, 1, 0), 4, 0),
+            *ops.split(weights.bias, 4, 0),
+            *(ops.reshape(state, batch, units) for state in forward.initial),
+        ]
+        node = opaque({"op": FUSED_LSTM}, operands, [forward.dtype] * 3)
+        final = tuple(ops.reshape(node[position], batch, units) for position in (1, 2))
+        return Result(ops.reshape(node[0], steps, batch, units), final)
+
+    return lower(recurrence)
