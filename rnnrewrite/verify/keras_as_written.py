@@ -124,6 +124,7 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             yield patched(layer, "supports_masking", pinned("supports_masking", writer.number < (3, 16)))
         if writer.number < (3, 11) <= installed:
             yield patched(layer, "_set_mask_metadata", _pass_on_only_unnamed_masks)
+    yield patched(layers.TimeDistributed, "call", _counting_its_steps(layers.TimeDistributed.call))
     if writer.number < (3, 8) <= installed:
         yield patched(layers.MultiHeadAttention, "call", _sparing_its_inputs(layers.MultiHeadAttention.call))
     if writer.number < (3, 4) <= installed:
@@ -135,6 +136,24 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             (layers.Maximum, tf.maximum),
         ):
             yield patched(layer, "_merge_function", lambda _, inputs, merge=merge: reduce(merge, inputs))
+
+
+def _counting_its_steps(call: Any) -> Any:
+    """Traced for any length, TimeDistributed must do what it does eagerly. That of Keras 3.16 does not."""
+
+    @wraps(call)
+    def stepwise(self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        if inputs.shape[1] is not None:
+            return call(self, inputs, training, mask)
+
+        def one_step(at: Any) -> Any:
+            step, step_mask = (None if x is None else x[:, at][:, None] for x in (inputs, mask))
+            return call(self, step, training, step_mask)[:, 0]
+
+        steps = tf.map_fn(one_step, tf.range(tf.shape(inputs)[1]), fn_output_signature=self.compute_dtype)
+        return tf.experimental.numpy.swapaxes(steps, 0, 1)
+
+    return stepwise
 
 
 def _sparing_its_inputs(call: Any) -> Any:

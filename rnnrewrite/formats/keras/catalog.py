@@ -78,6 +78,11 @@ def is_builtin(entry: Config) -> bool:
     return kind in _KNOWN and (kind not in _TELLTALE or _TELLTALE[kind] in entry["config"])
 
 
+def is_namesake(entry: Config) -> bool:
+    """A user's class that Keras would take for its own, unless it is given the definition."""
+    return entry["class_name"] in _TELLTALE and not entry.get("module") and not is_builtin(entry)
+
+
 class FolderNames:
     """Names the items of one list as an archive does: dense, dense_1, lstm_cell."""
 

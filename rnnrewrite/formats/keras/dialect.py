@@ -6,10 +6,10 @@ from typing import Any
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.formats.keras import catalog
 from rnnrewrite.formats.keras.cells import cells_of, make_generic, selects_cudnn
-from rnnrewrite.formats.keras.model import Call, KerasModel, Layer
+from rnnrewrite.formats.keras.model import Call, KerasModel, Layer, tensors_in
 from rnnrewrite.formats.keras.nest import Config, is_object, objects, without_tuples
 from rnnrewrite.formats.keras.operations import translate_operation
-from rnnrewrite.formats.keras.parse import shape_key
+from rnnrewrite.formats.keras.parse import input_shape, shape_key
 
 # Settings that some releases write and others refuse, with the value at which they do nothing.
 _INERT: Config = {
@@ -61,6 +61,23 @@ def untie(model: KerasModel) -> None:
             if layer in seen and any(inner.weights for inner in layer.walk()):
                 model.notes.append(f"nested models shared layer {layer.name!r}, and now train a copy each")
             seen.add(layer)
+
+
+def avoid_time_distributed(model: KerasModel) -> list[str]:
+    """Keras 3.16's TimeDistributed takes the batch size for the length, if it is traced without one.
+
+    A layer that works on the last axis needs no such wrapper. Returns the wrappers that have to stay.
+    """
+    shapes = (input_shape(tensor.call.layer) or [] for tensor in tensors_in(model.network.inputs))
+    if all(None not in shape[1:] for shape in shapes):
+        return []
+    for layer in model.layers():
+        inner = layer.parts.get("layer")
+        if inner and inner.is_a("Dense", "Activation", "Dropout") and not inner.config.get("noise_shape"):
+            trainable = layer.config.get("trainable", True) and inner.config.get("trainable", True)
+            layer.config = inner.config | {"name": layer.name, "trainable": trainable}
+            layer.kind, layer.weights, layer.parts, layer.envelope = inner.kind, inner.weights, {}, {}
+    return [layer.name for layer in model.layers() if layer.is_a("TimeDistributed")]
 
 
 def too_new_for_tensorflow_2_10(model: KerasModel) -> list[str]:

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
-from rnnrewrite.formats.keras.nest import Config
+from rnnrewrite.formats.keras import catalog
+from rnnrewrite.formats.keras.nest import Config, objects
 from rnnrewrite.formats.keras.trust import embedded_code
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.training import generic_loops
@@ -64,6 +65,9 @@ def permitted_objects(keras: Any, config: Config, options: ReadOptions) -> dict[
         members = vars(_import_definitions(given)).items()
         given = {name: value for name, value in members if not name.startswith("__")}
     provided = {**keras.utils.get_custom_objects(), **given}
+    for entry in objects(config):
+        if catalog.is_namesake(entry) and entry["class_name"] not in provided:
+            raise RefusedError(f"its class {entry['class_name']} is not Keras's own: pass --custom-objects")
     if not options.trust and (reason := next(embedded_code(config, provided), None)):
         remedy = "--trust if you trust the file" if "bytecode" in reason else "--custom-objects, or --trust"
         raise RefusedError(f"{reason}: pass {remedy}")

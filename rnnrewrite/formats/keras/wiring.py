@@ -22,6 +22,8 @@ class MaskPlan:
     named: dict[Call, Mask] = field(default_factory=dict)
     unnamed: dict[Call, list[Mask]] = field(default_factory=dict)
     reaches_loss: bool = False
+    strippers: set[Call] = field(default_factory=set)
+    """Calls that Keras 3 lets strip masks from tensors that others read, though the writer did not."""
     _built: dict[Computed, Tensor] = field(default_factory=dict)
     _meanings: dict[Tensor, Computed] = field(default_factory=dict)
 
@@ -85,6 +87,8 @@ def _plan(network: Network, writer: Release, attached: dict[Tensor, Mask]) -> Ma
             plan.named[call] = None if recorded else mask
         elif found := flow.unnamed(call):
             plan.unnamed[call] = [found[tensor] for tensor in call.inputs]
+            if call.layer.is_a("MultiHeadAttention") and writer.number < (3, 8) and any(found.values()):
+                plan.strippers.add(call)
     plan.reaches_loss = any(flow.of(tensor) for tensor in tensors_in(network.outputs))
     return plan
 
@@ -95,7 +99,8 @@ def _faults(plan: MaskPlan, generation: int) -> Iterator[Call]:
     for call in list(plan.network.calls):
         for flow in flows:
             flow.visit(call)
-        if not all(_as_planned(plan, flow, call) for flow in flows):
+        strips = generation == 3 and call in plan.strippers
+        if strips or not all(_as_planned(plan, flow, call) for flow in flows):
             yield call
 
 

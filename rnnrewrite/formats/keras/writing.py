@@ -8,6 +8,7 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.formats.keras.archive import write_archive
 from rnnrewrite.formats.keras.binding import gather_archive, gather_hdf5
 from rnnrewrite.formats.keras.dialect import (
+    avoid_time_distributed,
     change_generation,
     drop_release_quirks,
     too_new_for_tensorflow_2_10,
@@ -80,6 +81,11 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
                 f"hard_sigmoid has another slope in Keras {generation}, so the weights that feed it were "
                 f"scaled to give the same answers, in {', '.join(map(repr, scaled))}"
             )
+    if generation == 3 and (wrappers := avoid_time_distributed(model)):
+        model.notes.append(
+            "Keras 3.16 miscounts the steps of a TimeDistributed that is traced for any length, so call "
+            f"the model eagerly or on one length there: {', '.join(map(repr, wrappers))}"
+        )
     for plan in plans:
         keep_masked_outputs(plan, writer, generation, model.notes)
         wire_masks(plan, generation)
