@@ -12,7 +12,8 @@ import onnx
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.export import onnx_handlers, tensorrt
 from rnnrewrite.export.frozen import Frozen
-from rnnrewrite.export.onnx_nodes import all_graphs, write_recurrent_nodes
+from rnnrewrite.export.onnx_nodes import write_recurrent_nodes
+from rnnrewrite.export.onnx_order import all_graphs, canonicalize
 from rnnrewrite.graph.emit import Emitter
 from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
@@ -46,11 +47,12 @@ def write_onnx(frozen: Frozen, path: Path, target: Target, opset: int | None) ->
     frozen.lower(lower)
     onnx_handlers.compare_strings_by_lookup(frozen)
     frozen.fold_constants()
-    model = _convert(frozen, opset)
+    model, interface = _convert(frozen, opset)
     write_recurrent_nodes(model)
     _require_standard_ops(model)
     if target is Target.TENSORRT:
         tensorrt.require_documented_ops(model)
+    canonicalize(model.graph, interface)
     _save(model, frozen, path)
     try:
         onnx.checker.check_model(str(path))
@@ -59,7 +61,8 @@ def write_onnx(frozen: Frozen, path: Path, target: Target, opset: int | None) ->
         raise RefusedError(f"tf2onnx wrote a graph that onnxruntime cannot load: {brief(error)}") from error
 
 
-def _convert(frozen: Frozen, opset: int) -> Any:
+def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
+    """Also returns the signature's name for each input and output."""
     from tf2onnx import optimizer, tfonnx
 
     # Two outputs may be one tensor, and each needs a name.
@@ -70,13 +73,12 @@ def _convert(frozen: Frozen, opset: int) -> Any:
     }
     names = {f"{tensor.node}:{tensor.slot}": key for key, tensor in (inputs | outputs).items()}
     try:
-        with imported(frozen.module) as live, _failed_nodes() as failed, onnx_handlers.fresh_names():
+        with imported(frozen.module) as live, _failed_nodes() as failed:
             converted = tfonnx.process_tf_graph(
                 live,
                 opset=opset,
                 input_names=list(names)[: len(inputs)],
                 output_names=list(names)[len(inputs) :],
-                tensors_to_rename=names,
                 custom_op_handlers=onnx_handlers.HANDLERS,
                 initialized_tables={name.encode(): table for name, table in frozen.tables.items()},
             )
@@ -88,8 +90,7 @@ def _convert(frozen: Frozen, opset: int) -> Any:
         what = "the graph" if node is None else f"op {node.op} (node {node.name!r})"
         raise RefusedError(f"tf2onnx cannot convert {what}: {brief(error)}") from error
     model.producer_name, model.producer_version = "rnnrewrite", __version__
-    _name_dynamic_sizes(model)
-    return model
+    return model, names
 
 
 @contextmanager
@@ -110,13 +111,6 @@ def _failed_nodes() -> Iterator[list[str]]:
     finally:
         logger.removeHandler(collector)
         logger.propagate = propagates
-
-
-def _name_dynamic_sizes(model: Any) -> None:
-    for value in (*model.graph.input, *model.graph.output):
-        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
-            if dim.dim_param:
-                dim.dim_param = f"{value.name}_{axis}"
 
 
 def _require_standard_ops(model: Any) -> None:

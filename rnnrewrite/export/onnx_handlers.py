@@ -1,7 +1,5 @@
 """The ops that tf2onnx converts wrongly, slowly, or in a way that TensorRT refuses."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -39,18 +37,6 @@ def compare_strings_by_lookup(frozen: Frozen) -> None:
             Emitter(graph, node.name),
         )
     frozen.commit()
-
-
-@contextmanager
-def fresh_names() -> Iterator[None]:
-    """tf2onnx numbers its nodes from one counter per process, and the same input must give the same bytes."""
-    from tf2onnx import utils
-
-    before, utils.INTERNAL_NAME = utils.INTERNAL_NAME, 1
-    try:
-        yield
-    finally:
-        utils.INTERNAL_NAME = max(before, utils.INTERNAL_NAME)
 
 
 def _integers(graph: Any, *values: int) -> str:

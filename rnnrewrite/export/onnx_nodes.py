@@ -1,13 +1,13 @@
 """Writes out the recurrent nodes that the ONNX lowering left opaque. A bidirectional pair becomes one."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from onnx import helper, numpy_helper
 
+from rnnrewrite.export.onnx_order import all_graphs, needed_for, reads
 from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
 _OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c")
@@ -27,90 +27,52 @@ class _Direction:
         return alike and same_inputs and mine["backward"] != theirs["backward"]
 
 
-def all_graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_graphs(attribute.g)
-
-
 def write_recurrent_nodes(model: Any) -> None:
+    """Leaves the nodes out of order."""
     constants = {tensor.name: tensor for graph in all_graphs(model.graph) for tensor in graph.initializer}
-    # Innermost first: rebuilding a graph's list of nodes copies the graphs within.
-    for graph in reversed(list(all_graphs(model.graph))):
+    for graph in list(all_graphs(model.graph)):
         _GraphWriter(graph, constants).run()
-    read = {name for graph in all_graphs(model.graph) for node in graph.node for name in node.input}
-    for graph in all_graphs(model.graph):
-        read |= {value.name for value in graph.output}
-        for position in reversed(
-            [at for at, tensor in enumerate(graph.initializer) if tensor.name not in read]
-        ):
-            del graph.initializer[position]
-
-
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield from (name for inner in attribute.g.node for name in _reads(inner))
 
 
 class _GraphWriter:
     def __init__(self, graph: Any, constants: dict[str, Any]) -> None:
         self.graph, self.constants = graph, constants
         self.producers = {name: node for node in graph.node for name in node.output}
-        self.read = {name for node in graph.node for name in _reads(node)} | {
+        self.read = {name for node in graph.node for name in reads(node)} | {
             value.name for value in graph.output
         }
 
     def run(self) -> None:
-        by_input: dict[str, list[list[_Direction]]] = defaultdict(list)
-        for node in self.graph.node:
-            if node.op_type == MARKER_OP:
-                description = describe(
-                    next(each.s.decode() for each in node.attribute if each.name == "token")
-                )
-                assert description is not None
-                direction = _Direction(node, description, dict(zip(description["operands"], node.input)))
-                groups = by_input[direction.operands["X"]]
-                partner = next((g for g in groups if len(g) == 1 and self._can_join(g[0], direction)), None)
-                groups.append([direction]) if partner is None else partner.append(direction)
-        if by_input:
-            for group in (group for groups in by_input.values() for group in groups):
+        opaque = [
+            (position, node) for position, node in enumerate(self.graph.node) if node.op_type == MARKER_OP
+        ]
+        by_input: dict[str, list[_Direction]] = defaultdict(list)
+        for _, node in opaque:
+            description = describe(next(each.s.decode() for each in node.attribute if each.name == "token"))
+            assert description is not None
+            direction = _Direction(node, description, dict(zip(description["operands"], node.input)))
+            by_input[direction.operands["X"]].append(direction)
+        for waiting in by_input.values():
+            waiting.sort(key=lambda each: each.node.name)
+            while waiting:
+                group = [waiting.pop(0)]
+                group += [other for other in waiting if self._can_join(group[0], other)][:1]
+                waiting[:] = [other for other in waiting if other not in group]
                 for node in self._nodes(sorted(group, key=lambda each: each.description["backward"])):
-                    self.producers |= dict.fromkeys(filter(None, node.output), node)
-            ordered = [
-                type(node).FromString(node.SerializeToString())
-                for node in self._needed_for(self.graph.output)
-            ]
-            self.graph.ClearField("node")
-            self.graph.ClearField("value_info")
-            self.graph.node.extend(ordered)
+                    self.producers |= dict.fromkeys(node.output, node)
+                    self.graph.node.append(node)
+        for position, _ in reversed(opaque):
+            del self.graph.node[position]
 
-    def _can_join(self, earlier: _Direction, later: _Direction) -> bool:
-        own = [name for role, name in later.operands.items() if role not in _SHARED]
-        return earlier.mirrors(later) and all(
-            node.name != earlier.node.name for node in self._needed_for(own)
-        )
-
-    def _needed_for(self, values: Any) -> Iterator[Any]:
-        """Each node after those that it reads."""
-        pending = [(getattr(value, "name", value), False) for value in reversed(values)]
-        seen: set[str] = set()
-        while pending:
-            name, ready = pending.pop()
-            node = self.producers.get(name)
-            if ready:
-                yield node
-            elif node is not None and name not in seen:
-                seen.update(node.output)
-                pending += [(name, True), *((each, False) for each in reversed(list(_reads(node))))]
+    def _can_join(self, one: _Direction, other: _Direction) -> bool:
+        """Neither may start from what the other computes."""
+        own = [name for each in (one, other) for role, name in each.operands.items() if role not in _SHARED]
+        pair = one.node.name, other.node.name
+        return one.mirrors(other) and not any(node.name in pair for node in needed_for(own, self.producers))
 
     def _nodes(self, directions: list[_Direction]) -> list[Any]:
         first = directions[0]
-        name, paired = first.node.name.removesuffix(MARKER_OP) + first.description["op"], len(directions) == 2
-        name += f"_{len(self.producers)}"
+        name, paired = f"{first.node.name}/native", len(directions) == 2
         nodes: list[Any] = []
         inputs = []
         for role in _OPERANDS[: 4 + len(first.node.output)]:

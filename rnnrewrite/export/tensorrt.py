@@ -3,7 +3,7 @@
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.export.onnx_nodes import all_graphs
+from rnnrewrite.export.onnx_order import all_graphs
 
 LAST_OPSET = 17
 

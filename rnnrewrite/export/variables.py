@@ -29,6 +29,7 @@ def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[s
             graph.redirect(Tensor(alias.name), graph.source(Tensor(alias.name)))
             graph.overwrite(alias, messages.NodeDef(op="NoOp", input=graph.controls(alias)))
     # Control edges order the reads and writes of a variable, so this order is a valid run.
+    _drop_idle_writes(graph, roots, [tensor.node for tensor in frozen.outputs.values()])
     schedule = list(graph.ancestors(roots))
     handles = {name for name in saved if graph.nodes[name].op == "VarHandleOp"}
     current = {name: Tensor(name) for name in saved}
@@ -62,6 +63,18 @@ def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[s
             frozen.warnings.append(
                 f"{state.layer}: its saved state is not zero; zeros in {state.input} reset it"
             )
+
+
+def _drop_idle_writes(graph: Graph, roots: list[str], outputs: list[str]) -> None:
+    """A variable that no output depends on is no state. Keras 3 advances its dropout seeds even at inference."""
+    idle = [node for node in graph.ancestors(roots) if node.op in ASSIGNMENTS]
+    needed: set[str] = set()
+    while outputs:
+        needed.update(node.name for node in graph.ancestors(outputs, control=False))
+        outputs = [node.name for node in idle if graph.inputs(node)[0].node in needed]
+        idle = [node for node in idle if node.name not in outputs]
+    for node in idle:
+        graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
 
 
 def _make_constants(frozen: Frozen, weights: dict[str, NDArray[Any]]) -> None:

@@ -227,11 +227,15 @@ def replace(graph: Graph, node: Node, outputs: Mapping[int, Expr], emitter: Emit
     graph.module.release(graph.module.callees_of(node))
     if graph.function:
         for position, value in outputs.items():
-            if graph.consumers(old[position]) or old[position] in graph.results:
+            captured = graph.module.captured_tensors.get(graph.name, [])
+            captured = [each for each in captured if each.name == f"{node.name}:{position}"]
+            if captured or graph.consumers(old[position]) or old[position] in graph.results:
                 new = graph.add(_identity(graph.fresh_name(f"{node.name}/output"), [emitter.typed(value)]))
                 values.set_shapes(new, [shapes[position]])
                 graph.set_inputs(new, [*new.input, *graph.controls(node)])
                 graph.redirect(old[position], graph.output(new))
+                for each in captured:
+                    each.name = f"{new.name}:0"
         replacement = messages.NodeDef(op="NoOp")
     else:
         filler = Constant(np.zeros((), np.float32))

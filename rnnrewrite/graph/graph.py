@@ -236,6 +236,7 @@ class Graph:
         if not self.function:
             return
         kept = {tensor.node for tensor in self.results} | set(self.function.control_ret.values())
+        kept |= {node_name(each.name) for each in self.module.captured_tensors.get(self.name, ())}
         dead: set[str] = set()
         while loose:
             name = loose.pop()

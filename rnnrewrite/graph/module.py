@@ -77,6 +77,15 @@ class Module:
         return self.meta_graph.object_graph_def.concrete_functions
 
     @cached_property
+    def captured_tensors(self) -> dict[str, list[Any]]:
+        """The object graph's references to tensors inside functions, which custom gradients read."""
+        captured = defaultdict(list)
+        for saved in self.meta_graph.object_graph_def.nodes:
+            if saved.HasField("captured_tensor"):
+                captured[saved.captured_tensor.concrete_function].append(saved.captured_tensor)
+        return dict(captured)
+
+    @cached_property
     def has_dataflow_loops(self) -> bool:
         """True if the top graph has TensorFlow 1's loops, which are made of frames and back edges."""
         return bool(self.top.find("Enter"))
@@ -226,7 +235,7 @@ class Module:
         self._released = set()
         needed = [name for name in self.functions if name not in candidates]
         needed += [name for _, name in self.callees(self.top)]
-        needed += self.concrete_functions
+        needed += [*self.concrete_functions, *self.captured_tensors]
         needed += [entry.gradient_func for entry in (*library.gradient, *library.registered_gradients)]
         dead = candidates - {graph.name for graph in self.reachable(n for n in needed if n in self.functions)}
         for position, name in reversed(list(enumerate(self.functions))):

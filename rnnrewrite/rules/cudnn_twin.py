@@ -23,8 +23,8 @@ class CudnnTwin(Rule[Module]):
     ## Fix
     The twin is removed, with its forward, backward and branch functions. The loop stays as it is.
 
-    On `cpu` a twin is never picked, and is kept. On `rocm` it is kept if it takes no mask and its gates
-    are in MIOpen's order, since it is then right and much faster than the loop.
+    On `cpu` a twin is never picked, so `check` passes over it. On `rocm` it is accepted and kept if it takes
+    no mask and its gates are in MIOpen's order, since it is then right and much faster than the loop.
     """
 
     code = "RR102"
@@ -38,7 +38,6 @@ class CudnnTwin(Rule[Module]):
         for graph in module.functions.values():
             if interface := module.interface(graph)[0]:
                 families[interface].append(graph)
-        faults = []
         for family in families.values():
             twins = [graph for graph in family if module.interface(graph)[1] == "GPU"]
             inside = module.reachable(twin.name for twin in twins)
@@ -47,12 +46,14 @@ class CudnnTwin(Rule[Module]):
                 settings.target is Target.ROCM and all(runs_on_rocm(*at, settings) for at in calls)
             ):
                 continue
-            if settings.target is Target.CPU and not any(module.callers[twin.name] for twin in twins):
-                continue
-            faults.append((_layer(family) or layer_of(*calls[0]), calls[0][1].op, family, twins))
-        for layer, op, family, twins in faults:
-            fix = partial(_separate, module, family, twins)
-            yield Fault(layer, f"has a twin that uses {op}", "the twin is removed", fix)
+            yield Fault(
+                _layer(family) or layer_of(*calls[0]),
+                f"has a twin that uses {calls[0][1].op}",
+                "the twin is removed",
+                partial(_separate, module, family, twins),
+                harmless=settings.target is Target.CPU
+                and not any(module.callers[twin.name] for twin in twins),
+            )
 
 
 def _layer(family: list[Graph]) -> str | None:

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.values import FLOAT_TYPES, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS
 from rnnrewrite.rules.rule import Fault, Rule, Settings
 from rnnrewrite.targets import EVERY_TARGET, TENSORFLOW_TARGETS
@@ -29,7 +30,8 @@ class HiddenState(Rule[Module]):
         for graph, node in module.nodes_behind(
             [*(t.node for t in module.exposed_tensors), *module.state_updates]
         ):
-            if node.op in ASSIGNMENTS:
+            # Whole numbers are random seeds and counters.
+            if node.op in ASSIGNMENTS and attribute(node, "dtype", attribute(node, "T")) in FLOAT_TYPES:
                 layer = layer_of(graph, node, graph.inputs(node)[0])
                 yield Fault(
                     layer, "is stateful", "its state becomes an input and an output", fixed_on_export=True

@@ -23,7 +23,7 @@ def remedy(lifted: Lifted, target: Target) -> str:
     if target is Target.LITERT:
         return "becomes builtin TFLite ops"
     if target is Target.CPU and pays_to_fuse(lifted.cell, lifted.dtype):
-        return "becomes the fused CPU kernel BlockLSTMV2"
+        return "becomes the fused CPU kernel BlockLSTM"
     return "becomes a loop of plain TensorFlow ops"
 
 

@@ -3,8 +3,8 @@ from functools import cache, partial
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import emitter_at
-from rnnrewrite.graph.expr import Leaf
-from rnnrewrite.graph.extents import measured
+from rnnrewrite.graph.expr import Leaf, expr
+from rnnrewrite.graph.extents import extent, measured
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.trace import InputTracer, Value, origins
@@ -97,6 +97,10 @@ def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:
     tensor, was_reversed = _unreversed(stepping, mask)
     flags, shape = Leaf(tensor, BOOL), graph.shape(mask.tensor) or ()
     sizes = [size or ops.size(flags, axis) for axis, size in enumerate(shape) if axis]
-    fitted = fit_mask(flags, ops.size(Leaf(inputs), 0), *sizes)
+    # Measured at its origin, so that both directions of a layer end up with the same mask.
+    steps = extent(graph, inputs, 0)
+    fitted = fit_mask(
+        flags, expr(steps) if isinstance(steps, int) else ops.size(Leaf(steps[0]), steps[1]), *sizes
+    )
     fitted = ops.shaped(ops.reverse(fitted) if was_reversed else fitted, graph.size(inputs, 0), *shape[1:])
     graph.set_inputs(mask.unstacker, [emitter_at(graph, mask.unstacker)(fitted), *mask.unstacker.input[1:]])

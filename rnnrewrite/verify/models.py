@@ -101,11 +101,14 @@ def verify_models(source: Side, result: Side, options: VerifyOptions, streaming:
         return _verify(source, result, samples, options, streaming)
     except CannotRun as reason:
         return Verification("unverified", reason=str(reason))
-    except MismatchError:
+    except MismatchError as error:
         if _is_random(source, options):
             return Verification(
                 "unverified", reason="the source answers differently from one run to the next"
             )
+        if streaming.time_axis is not None:
+            hint = "Only recurrent layers may look across steps"
+            raise MismatchError(f"fed in chunks, {error}. {hint}") from error
         raise
 
 

@@ -87,8 +87,10 @@ def fill_value(value: Value) -> float | None:
 def _fill_value(value: Value) -> float | None:
     if value.op in ("ZerosLike", "OnesLike"):
         return float(value.op == "OnesLike")
-    if value.op in ("Fill", "Tile", "ExpandDims", "Squeeze"):
-        return fill_value(value.inputs[value.op == "Fill"])
+    if value.op in ("Fill", "Split"):
+        return fill_value(value.inputs[1])
+    if value.op in ("BroadcastTo", "ExpandDims", "Reshape", "Squeeze", "Tile", "Transpose"):
+        return fill_value(value.inputs[0])
     if value.op in ("Cast", "Sum"):
         return 0.0 if fill_value(value.inputs[0]) == 0 else None
     array = value.graph.constant(value.tensor)

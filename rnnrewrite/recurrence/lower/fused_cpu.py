@@ -1,7 +1,7 @@
 """TensorFlow's fused CPU kernel for a whole LSTM. It has a gradient, but XLA cannot compile it."""
 
 from rnnrewrite.graph import ops
-from rnnrewrite.graph.expr import op
+from rnnrewrite.graph.expr import Expr, op
 from rnnrewrite.graph.values import DOUBLE, INT64
 from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
 from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
@@ -27,15 +27,23 @@ def _block_lstm(recurrence: Recurrence) -> Result:
     packing = None if recurrence.mask is None else Packing(recurrence)
     longest = recurrence.steps if packing is None else op("Maximum", op("Max", packing.lengths, 0), 0)
     no_peephole = ops.full([units], 0, recurrence.dtype)
+
+    def reordered(gates: Expr, axis: int) -> Expr:
+        i, f, g, o = ops.split(gates, 4, axis)
+        return ops.concat([i, g, f, o], axis)
+
+    # BlockLSTMV2 takes our gate order as it is, but TensorFlow computes its gradient wrongly.
     kernel = op(
-        "BlockLSTMV2",
+        "BlockLSTM",
         ops.cast(longest, INT64),
         recurrence.inputs if packing is None else packing.inputs,
         c,
         h,
-        ops.concat([weights.kernel, weights.recurrent_kernel], 0),
+        reordered(ops.concat([weights.kernel, weights.recurrent_kernel], 0), 1),
         *[no_peephole] * 3,
-        weights.bias,
+        reordered(weights.bias, 0),
+        forget_bias=0.0,
+        cell_clip=-1.0,
     )
     every_c, every_h = kernel[1], kernel[6]
     if packing is None:

@@ -44,9 +44,8 @@ class Packing:
         # Masked steps go behind the valid ones, which makes this a permutation.
         masked_before = ops.expand(ops.indices(steps), 1) - self._counts
         places = self._rows(ops.select(recurrence.valid, self._counts - 1, self.lengths + masked_before))
-        sources = op(
-            "ScatterNd", ops.reshape(places, -1, 1), ops.indices(steps * batch), ops.vector(steps * batch)
-        )
+        every = ops.indices(steps * batch)
+        sources = op("TensorScatterUpdate", every, ops.reshape(places, -1, 1), every)
         rows = ops.reshape(recurrence.inputs, -1, ops.size(recurrence.inputs, 2))
         return ops.gather(rows, ops.reshape(sources, steps, batch))
 

@@ -1,0 +1,83 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import rnnrewrite
+from fixtures.make import export, randomised
+from tests.support import assert_outputs, load, normal, ops_of, save_function
+
+X = normal(3, 5, 2)
+
+
+def codes(source, target="portable"):
+    return [finding.code for finding in rnnrewrite.check(source, target=target).findings]
+
+
+@pytest.mark.parametrize("output", ["out", "out.onnx"])
+@pytest.mark.parametrize(("library", "cell"), [(tf_keras, "LSTM"), (tf_keras, "SimpleRNN"), (keras, "GRU")])
+def test_missing_steps_count_as_masked_and_extra_ones_are_cut(library, cell, output, tmp_path):
+    layers = [
+        getattr(library.layers, cell)(3, return_sequences=True),
+        library.layers.Bidirectional(getattr(library.layers, cell)(4, return_sequences=True)),
+    ]
+    for layer in layers:
+        layer(X)
+        randomised(layer)
+
+    def function(x, width):
+        return [layer(x, mask=tf.sequence_mask(width, tf.reduce_max(width))) for layer in layers]
+
+    variables = [getattr(each, "_value", each) for layer in layers for each in layer.variables]
+    source = save_function(
+        tmp_path / "in", function, variables, x=[None, None, 2], width=tf.TensorSpec([None], tf.int32)
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        load(source)(x=X, width=np.int32([4, 2, 1]))
+
+    result = rnnrewrite.convert(source, tmp_path / output, verify="require")
+
+    assert [finding.code for finding in result.findings].count("RR302") == 2
+    run = load(tmp_path / output)
+    for width in np.int32([[5, 2, 1], [4, 2, 1], [0, 0, 0], [8, 0, 3]]):
+        assert_outputs(run(x=X, width=width), [layer(X, mask=tf.sequence_mask(width, 5)) for layer in layers])
+    if output == "out":
+        assert codes(tmp_path / output) == []
+    else:
+        assert "ScatterND" not in ops_of(tmp_path / output), "right padding needs no packing"
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_mask_from_the_sequences_own_input_is_no_finding(library, tmp_path):
+    tokens = library.Input([None], dtype="int32", name="tokens")
+    x = library.layers.SimpleRNN(3, return_sequences=True)(
+        library.layers.Embedding(9, 2, mask_zero=True)(tokens)
+    )
+    model = library.Model(tokens, library.layers.SimpleRNN(2)(library.layers.Dense(4)(x)))
+    assert codes(export(model, tmp_path / "in", "cpu")) == []
+
+
+def test_a_sequence_mask_as_long_as_the_input_is_no_finding(tmp_path):
+    layer = tf_keras.layers.SimpleRNN(3)
+    layer(X)
+    source = save_function(
+        tmp_path / "in",
+        lambda x, width: layer(x, mask=tf.sequence_mask(width, tf.shape(x)[1])),
+        layer.variables,
+        x=[None, None, 2],
+        width=tf.TensorSpec([None], tf.int32),
+    )
+    assert codes(source) == []
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(None, ["RR302"]), (5, [])])
+def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_fixed(
+    steps, expected, tmp_path
+):
+    frames, mask = keras.Input([steps, 2], name="frames"), keras.Input([steps], dtype="bool", name="mask")
+    source = export(
+        keras.Model([frames, mask], keras.layers.SimpleRNN(3)(frames, mask=mask)), tmp_path / "in"
+    )
+    for target in ("portable", "cpu", "rocm", "directml", "onnxruntime", "tensorrt", "litert"):
+        assert [code for code in codes(source, target) if code != "RR301"] == expected

@@ -1,0 +1,109 @@
+"""Verification must fail when the result is wrong, and say so when it cannot tell."""
+
+from dataclasses import replace
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import rnnrewrite
+from fixtures.make import export, randomised
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import op
+from rnnrewrite.graph.values import INT32
+from rnnrewrite.recurrence.lower.plain import lower_to_loop
+from rnnrewrite.targets import GateOrder
+from tests.support import FIXTURES, normal, save_function
+
+
+def swapped_gates(recurrence):
+    i, f, g, o = ops.split(recurrence.weights.kernel, 4, 1)
+    return replace(recurrence, weights=replace(recurrence.weights, kernel=ops.concat([i, f, o, g], 1)))
+
+
+def counted_lengths(recurrence):
+    lengths = op("Sum", ops.cast(recurrence.valid, INT32), 0)
+    return replace(recurrence, mask=op("Less", ops.expand(ops.indices(recurrence.steps), 1), lengths))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        swapped_gates,
+        counted_lengths,
+        lambda recurrence: replace(recurrence, mask=None),
+        lambda recurrence: replace(recurrence, backward=False),
+        lambda recurrence: replace(
+            recurrence, weights=replace(recurrence.weights, bias=recurrence.weights.bias * 0.99)
+        ),
+    ],
+    ids=["swapped gates", "lengths for a mask", "lost lengths", "lost direction", "bias off by 1%"],
+)
+def test_a_broken_lowering_is_caught_and_nothing_is_written(damage, tmp_path, monkeypatch):
+    monkeypatch.setattr("rnnrewrite.rules.rewiring.lower_to_loop", lambda given: lower_to_loop(damage(given)))
+    with pytest.raises(rnnrewrite.MismatchError, match="output 'y0' is off by"):
+        rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_misread_gate_order_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr("rnnrewrite.rules.cudnn_op.detect_gate_order", lambda *_: GateOrder.CUDNN)
+    with pytest.raises(rnnrewrite.MismatchError):
+        rnnrewrite.convert(FIXTURES / "rocm_gru", tmp_path / "out")
+
+
+def test_padding_is_tried_with_the_models_own_mask_value(tmp_path, monkeypatch):
+    frames = keras.Input([None, 2], name="frames")
+    source = export(
+        randomised(keras.Model(frames, keras.layers.GRU(3)(keras.layers.Masking(-7.0)(frames)))),
+        tmp_path / "in",
+    )
+    monkeypatch.setattr(
+        "rnnrewrite.rules.rewiring.lower_to_loop", lambda given: lower_to_loop(replace(given, mask=None))
+    )
+    with pytest.raises(rnnrewrite.MismatchError, match="right padding"):
+        rnnrewrite.convert(source, tmp_path / "out")
+
+
+def test_ids_are_valid_and_reach_the_end_of_the_table(tmp_path):
+    def lookup(name, last_row):
+        table = tf.Variable(np.concatenate([normal(11, 2), [last_row]]).astype("float32"))
+        return save_function(
+            tmp_path / name, lambda ids: tf.gather(table, tf.cast(ids, tf.int32)), [table], ids=[None, None]
+        )
+
+    source = lookup("source", [1, 2])
+    assert rnnrewrite.verify(source, lookup("same", [1, 2])).status == "verified"
+    with pytest.raises(rnnrewrite.MismatchError):
+        rnnrewrite.verify(source, lookup("other", [1, 3]))
+
+
+@pytest.fixture
+def picky(tmp_path):
+    """Takes only numbers written as text."""
+    return save_function(tmp_path / "in", tf.strings.to_number, text=tf.TensorSpec([None], tf.string))
+
+
+def test_a_model_that_takes_no_generated_input_is_written_unverified(picky, tmp_path):
+    verification = rnnrewrite.convert(picky, tmp_path / "out").verification
+    assert verification.status == "unverified"
+    assert "--samples" in verification.reason
+    assert (tmp_path / "out" / "saved_model.pb").exists()
+
+
+def test_required_verification_writes_nothing_unless_samples_make_it_possible(picky, tmp_path):
+    with pytest.raises(rnnrewrite.UnverifiedError):
+        rnnrewrite.convert(picky, tmp_path / "out", verify="require")
+    assert not (tmp_path / "out").exists()
+    np.savez(tmp_path / "own.npz", text=np.array(["1.5", "2"]))
+    result = rnnrewrite.convert(picky, tmp_path / "out", verify="require", samples=tmp_path / "own.npz")
+    assert (result.verification.status, result.verification.samples) == ("verified", 1)
+
+
+def test_a_random_model_is_neither_verified_nor_a_mismatch(tmp_path):
+    source = save_function(tmp_path / "in", lambda x: x + tf.random.normal(tf.shape(x)), x=[None, 3])
+    assert (
+        "differently from one run to the next"
+        in rnnrewrite.convert(source, tmp_path / "out").verification.reason
+    )
