@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rnnrewrite.errors import InputError, brief
+from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Tensor
@@ -55,6 +56,10 @@ def asset_files(model: GraphModel, module: Module) -> dict[str, Path]:
     if "saved_model_assets" in module.meta_graph.collection_def:
         packed = module.meta_graph.collection_def["saved_model_assets"].any_list.value
         assets += [messages.AssetFileDef.FromString(each.value) for each in packed]
+    for name in (Path(asset.filename) for asset in assets):
+        # A table filled from any file of this host would carry that file into the result.
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(f"{model.source.path}: its asset {str(name)!r} lies outside the model")
     files = {asset.tensor_info.name: model.source.path / "assets" / asset.filename for asset in assets}
     return {name: path for name, path in files.items() if Tensor.parse(name).node in module.top.nodes}
 
@@ -63,6 +68,7 @@ def open_session(model: GraphModel, module: Module, *, any_device: bool = False)
     """With variables restored and tables filled. `module` is one of the model's, or cut from one."""
     import tensorflow as tf
 
+    require_restorable(model.checkpoint)
     with imported(module) as graph:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True) if any_device else plain_cpu_config()
         session = tf.compat.v1.Session(graph=graph, config=config)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.errors import RnnRewriteError, brief
+from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.session import open_session, outside_effect, variable_value
@@ -51,6 +52,7 @@ def open_as_saved(
         ):
             session = open_session(model, module, any_device=any_device)
             return {key: Runner(specs[key], partial(_fetch, session, module, key), coarsest) for key in keys}
+        require_restorable(model.checkpoint)
         device = None if any_device else "CPU"
         with tf.device(device):
             loaded = tf.saved_model.load(str(model.source.path), list(module.meta_graph.meta_info_def.tags))
