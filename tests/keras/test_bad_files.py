@@ -48,6 +48,14 @@ def test_a_truncated_file(source, share, tmp_path):
     assert_rejected(tmp_path / "model", "truncated" if share else "empty")
 
 
+def test_a_broken_heap_on_which_hdf5_would_loop_forever(tmp_path):
+    data = bytearray(HDF5.read_bytes())
+    first_entry = data.index(b"GCOL") + 16
+    data[first_entry : first_entry + 16] = bytes(16)
+    (tmp_path / "model.h5").write_bytes(data)
+    assert_rejected(tmp_path / "model.h5", "heap")
+
+
 def test_a_git_lfs_pointer_given_as_weights(tmp_path):
     (tmp_path / "model.json").write_text(json.dumps(config_of(HDF5) | {"keras_version": "2.2.4"}))
     (tmp_path / "weights.h5").write_text(

@@ -64,6 +64,10 @@ def test_the_traced_model_answers_alike_and_trains(name, tmp_path):
 
 
 def test_onnx_keeps_the_order_of_the_outputs(tmp_path):
+    try:
+        import onnx  # noqa: F401
+    except AttributeError as error:
+        pytest.skip(f"this onnx does not fit the ml_dtypes that this TensorFlow pins: {error}")
     source = FIXTURES / "cudnn-2.2.4.h5"
     rnnrewrite.convert(source, tmp_path / "out.onnx", verify="require")
     session = onnxruntime.InferenceSession(str(tmp_path / "out.onnx"))

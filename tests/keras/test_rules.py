@@ -21,6 +21,7 @@ from tests.keras.models import (
     config_of,
     converted,
     randomised,
+    recorded,
     saved,
     stock,
     unportable_ops,
@@ -183,6 +184,19 @@ def test_load_model_brings_neither_cudnn_nor_channels_first_back_from_a_saved_mo
     result.compile("sgd", "mse")
     result.train_on_batch(images, np.ones((2, 4)))
     assert all(np.any(old != new) for old, new in zip(before, result.get_weights(), strict=True))
+
+
+def test_load_model_runs_the_rewritten_functions_of_a_cudnn_layer(tmp_path, monkeypatch):
+    source = FIXTURES / "cudnn-2.2.4.h5"
+    (frames,), (_, cell_state) = recorded(source)
+    # Without this, recent releases of Keras 2 cannot save these layers as a SavedModel at all.
+    monkeypatch.setattr(tf_keras.layers.RNN, "_use_input_spec_as_call_signature", False)
+    model = stock(source)
+    tf_keras.Model(model.input, model.outputs[1]).save(str(tmp_path / "source"))
+    monkeypatch.undo()
+    assert ("RR104", "encoder") in found(tmp_path / "source")
+    rnnrewrite.convert(tmp_path / "source", tmp_path / "out", verify="off")
+    assert_same(answers(tf_keras.models.load_model(str(tmp_path / "out")), frames), [cell_state])
 
 
 def test_metadata_without_traces_still_loads_and_is_untouched_until_edited(tmp_path):

@@ -68,7 +68,7 @@ def test_training_goes_on_as_if_the_model_had_not_been_converted(k, suffix, tmp_
         name="lstm",
     )
     model = randomised(k.Sequential([k.Input((5, 3)), lstm, k.layers.Dense(2, name="y")]))
-    model.compile(k.optimizers.Adam(0.02, beta_1=0.8), k.losses.Huber(0.3), metrics=["mae"])
+    model.compile(k.optimizers.Adam(0.02, beta_1=0.8), k.losses.LogCosh(), metrics=["mae"])
     batch = FRAMES, np.ones((4, 2), "float32")
     model.train_on_batch(*batch)
     assert converted(saved(model, tmp_path), tmp_path / f"out{suffix}") == []

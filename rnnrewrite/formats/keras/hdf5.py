@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.keras.model import Weight
@@ -31,12 +33,44 @@ def check_expansion(expanded: int, stored: int) -> None:
         )
 
 
+class _HeapGuard:
+    """A file as HDF5 reads it. The library loops forever on a heap of strings with an empty entry."""
+
+    _SIGNATURE, _HEADER = b"GCOL\x01", 16
+
+    def __init__(self, stream: BufferedIOBase) -> None:
+        self._stream = stream
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = self._stream.readinto(buffer)
+        if bytes(memoryview(buffer)[: len(self._SIGNATURE)]) == self._SIGNATURE:
+            self._walk(start)
+            self.seek(start + count)
+        return count
+
+    def _walk(self, start: int) -> None:
+        def header(at: int) -> tuple[int, int]:
+            self.seek(at)
+            return struct.unpack("<H6xQ", self.read(self._HEADER))
+
+        at, end = start + self._HEADER, start + header(start)[1]
+        while at + self._HEADER <= end:
+            index, size = header(at)
+            step = self._HEADER + (size + 7) // 8 * 8 if index else size
+            if not 0 < step <= end - at:
+                raise InputError("it is damaged (a heap of strings is broken)")
+            at += step
+
+
 @contextmanager
-def open_hdf5(source: Path | IO[bytes], size: int) -> Iterator[h5py.File]:
+def open_hdf5(source: Path | BufferedIOBase, size: int) -> Iterator[h5py.File]:
     """Opens a file whose every object lies within it, and which fits the limits. Reads no data."""
     import h5py
 
-    with h5py.File(source, "r", locking=False) as file:
+    opened = source.open("rb") if isinstance(source, Path) else source
+    with opened as stream, h5py.File(_HeapGuard(stream), "r") as file:
         expanded = sum(math.prod(data.shape or ()) * data.dtype.itemsize for _, data in datasets(file))
         check_expansion(expanded, size)
         yield file
@@ -111,7 +145,8 @@ def write_hdf5(
         for weight in weights:
             group.create_dataset(weight.name, data=weight.value)
 
-    with h5py.File(path, "w", locking=False) as file:
+    image = BytesIO()  # HDF5 does not recover from a full disk.
+    with h5py.File(image, "w") as file:
         top = file.create_group("model_weights")
         for group in (file, top):
             group.attrs.update(keras_version=version, backend="tensorflow")
@@ -123,3 +158,4 @@ def write_hdf5(
             file.attrs["training_config"] = json.dumps(training)
         if optimizer:
             write_group(file.create_group("optimizer_weights"), optimizer)
+    path.write_bytes(image.getbuffer())

@@ -57,6 +57,8 @@ def operation(generation: int, name: str, layer_name: str, *operands: Any, **set
     spelling = _OPERATIONS[name]
     if generation == 3:
         return Call(Layer(spelling.kind, {"name": layer_name, **settings}, "operation"), [*operands])
+    if name == "flip" and isinstance(settings.get("axis"), int):
+        settings["axis"] = [settings["axis"]]
     config = {"name": layer_name, "trainable": True, "function": spelling.function}
     kwargs = dict(zip(spelling.operands, operands[1:])) | settings
     return Call(Layer("TFOpLambda", config, "operation"), [operands[0]], kwargs)

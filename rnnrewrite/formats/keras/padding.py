@@ -78,7 +78,7 @@ def _split(network: Network, call: Call, mask: Tensor, generation: int) -> list[
     build = Builder(network, call, generation)
     second = Tensor(backward)
     if backward.layer.config.get("return_sequences"):
-        second = build("flip", second, axis=[1])
+        second = build("flip", second, axis=1)
     # Multiplying by one sheds the mask, which Keras 3's Multiply would act on.
     first = build("multiply", Tensor(forward), 1) if mode == "mul" else Tensor(forward)
     merges = (other.layer for other in network.calls if other.layer.name == wrapper.name)
@@ -99,7 +99,7 @@ def _emit_initial_state(network: Network, call: Call, generation: int) -> None:
 
     mask, state = call.kwargs["mask"], tensors_in(call.kwargs["initial_state"])[0]
     if call.layer.config.get("return_sequences"):
-        steps = add("flip", mask, axis=[1]) if call.layer.config.get("go_backwards") else mask
+        steps = add("flip", mask, axis=1) if call.layer.config.get("go_backwards") else mask
         seen = add("not_equal", add("cumsum", add("cast", steps, dtype="int32"), axis=1), 0)
         state = add("expand_dims", state, axis=1)
     else:
