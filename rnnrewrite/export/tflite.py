@@ -1,12 +1,8 @@
 """Writes TFLite. Recurrent layers are ours to lower; TensorFlow's converter translates the graph."""
 
-import os
 import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 
 import tensorflow as tf
 
@@ -18,11 +14,9 @@ from rnnrewrite.export.tflite_layers import lower_layers
 from rnnrewrite.export.tflite_lstm import write_fused_lstms
 from rnnrewrite.export.tflite_ops import respell_ops
 from rnnrewrite.export.tflite_precision import widen_to_float32
+from rnnrewrite.native_log import without_native_log
 
-_LOOP_ADVICE = (
-    "a loop that is no LSTM, GRU or SimpleRNN converts only if the size of what it collects is fixed; "
-    "try --input-shape, or write ONNX"
-)
+_LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"
 
 
 def write_tflite(frozen: Frozen, path: Path) -> None:
@@ -42,7 +36,7 @@ def _convert(frozen: Frozen) -> bytes:
     with TemporaryDirectory() as scratch:
         write_saved_model(frozen, folder := Path(scratch, "model"))
         try:
-            with _without_native_log():
+            with without_native_log():
                 converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
                 # What has no builtin then reaches the file under its own name, where it can be reported.
                 converter.allow_custom_ops = True
@@ -58,32 +52,14 @@ def _explain(error: Exception, frozen: Frozen) -> str:
         for node in (nodes[call.name] for call in diagnostic.location.call if call.name in nodes):
             failure = f"TensorFlow's TFLite converter cannot convert op {node.op} (node {node.name!r})"
             if node.op.startswith(("TensorList", "TensorArray", "EmptyTensorList")):
-                return f"{failure}: {_LOOP_ADVICE}"
+                return f"{failure}: {_LIST_ADVICE}"
             return f"{failure}: {_without_mlir(diagnostic.error_message)}"
-    if frozen.module.has_dataflow_loops or frozen.module.top.find("Switch"):
-        return (
-            "TensorFlow's TFLite converter cannot convert this graph's TensorFlow 1 control flow; write ONNX"
-        )
     return f"TensorFlow's TFLite converter cannot convert the graph: {_without_mlir(str(error))}"
 
 
 def _without_mlir(message: str) -> str:
     first_line = message.strip().partition("\n")[0]
     return brief(Exception(re.sub(r"^.*error: (loc\(.*\): )?|:? %\w+ = .*", "", first_line)), limit=200)
-
-
-@contextmanager
-def _without_native_log() -> Iterator[None]:
-    """The converter prints pages of MLIR straight to the file descriptor."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with TemporaryFile() as log:
-            os.dup2(log.fileno(), 2)
-            yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
 
 
 def _require_builtins(file: TfliteFile, frozen: Frozen) -> None:

@@ -28,7 +28,8 @@ def lower_layers(frozen: Frozen) -> None:
     frozen.commit()
     sizes = _sizes(frozen.module)
     for graph, node, recurrence in markers(frozen.module):
-        use = Use(*sizes[graph.name, node.name][:2], sequence=_is_read(graph, graph.output(node)))
+        steps, batch, _ = sizes[graph.name, node.name]
+        use = Use(steps, batch, sequence=_is_read(graph, graph.output(node)))
         result = (lower_to_fused_lstm if can_fuse(recurrence, use) else lower_to_builtins)(recurrence, use)
         replace(graph, node, dict(enumerate([result.outputs, *result.final])))
     frozen.commit()
@@ -62,8 +63,9 @@ def _sizes(module: Module) -> dict[tuple[str, str], Shape]:
     """The shape of each layer's inputs, by graph and node. Those recorded predate --input-shape."""
     probe, inputs = module.copy(), {}
     for graph, node, recurrence in markers(probe):
-        shapes = [[recurrence.batch, width] for width in recurrence.cell.state_widths]
-        blanks = [ops.full(shape, 0, recurrence.dtype) for shape in ([recurrence.steps, *shapes[0]], *shapes)]
+        # TensorFlow infers no shape through a marker, so zeros stand in for its results.
+        states: list[list[ops.Size]] = [[recurrence.batch, width] for width in recurrence.cell.state_widths]
+        blanks = [ops.full(shape, 0, recurrence.dtype) for shape in ([recurrence.steps, *states[0]], *states)]
         emitter = emitter_at(graph, node)
         inputs[graph.name, node.name] = graph, emitter(recurrence.inputs)
         replace(graph, node, dict(enumerate(blanks)), emitter)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from rnnrewrite.errors import InputError, brief
+from rnnrewrite.native_log import without_native_log
 from rnnrewrite.verify.runner import Arrays, CannotRun, InputSpec, Runner
 
 
@@ -28,9 +29,9 @@ def open_tflite(path: Path) -> Runner:
     }
 
     def run(feed: Arrays) -> Arrays:
-        outputs = signature(
-            **{name: value.astype("S") if value.dtype == object else value for name, value in feed.items()}
-        )
+        inputs = {name: value.astype("S") if value.dtype == object else value for name, value in feed.items()}
+        with without_native_log():
+            outputs = signature(**inputs)
         return {name: outputs[name] for name in sorted(outputs)}
 
     return Runner(specs, run)

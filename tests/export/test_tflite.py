@@ -1,86 +1,30 @@
-"""TFLite results against Keras's generic loop, on the LiteRT interpreter."""
-
-import sys
+"""Recurrent layers in TFLite against Keras's generic loop, on the LiteRT interpreter."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 from tensorflow.lite.python import schema_py_generated as schema
 
 import rnnrewrite
-from fixtures.make import export, randomised
-from rnnrewrite.errors import RefusedError
+from fixtures.make import randomised
 from tests.support import FIXTURES, MASKS, assert_outputs, load, normal, sample, save_function
-
-FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-DELEGATES = pytest.mark.parametrize(
-    "resolver",
-    [OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES],
-    ids=["xnnpack", "no delegate"],
+from tests.support.tflite import (
+    DELEGATES,
+    FUSED,
+    Case,
+    builtins,
+    converted,
+    everything,
+    frames,
+    model_of,
+    parsed,
+    runner,
+    varying_tensors,
 )
-
-
-def converted(source, name="model", verify="off", **options):
-    path = source.with_name(f"{name}.tflite")
-    rnnrewrite.convert(source, path, verify=verify, **options)
-    return path
-
-
-def runner(path, resolver):
-    return Interpreter(str(path), experimental_op_resolver_type=resolver).get_signature_runner()
-
-
-def parsed(path):
-    return schema.ModelT.InitFromPackedBuf(path.read_bytes())
-
-
-def builtins(path):
-    """Every op of the file, with repeats."""
-    model, names = parsed(path), {code: name for name, code in vars(schema.BuiltinOperator).items()}
-    operators = [operator for graph in model.subgraphs for operator in graph.operators or ()]
-    return [names[model.operatorCodes[operator.opcodeIndex].builtinCode] for operator in operators]
-
-
-def varying_tensors(path):
-    tensors = [tensor for graph in parsed(path).subgraphs for tensor in graph.tensors]
-    return [
-        t.name for t in tensors if not t.hasRank or (t.shapeSignature is not None and -1 in t.shapeSignature)
-    ]
-
-
-def frames(batch=None, steps=None, dtype="float32"):
-    return keras.Input(batch_shape=(batch, steps, 3), name="x", dtype=dtype)
-
-
-def model_of(inputs, outputs):
-    return randomised(keras.Model(inputs, tf.nest.flatten(outputs)))
-
-
-def everything(layer, units, **options):
-    return layer(units, return_sequences=True, return_state=True, **options)
-
-
-class Case:
-    """A Keras model, and its export from one kind of host."""
-
-    def __init__(self, model, folder, host="cuda"):
-        self.model, self.source = model, export(model, folder / "source", host)
-        specs = [tf.TensorSpec(each.shape, each.dtype) for each in model.inputs]
-        self._call = tf.function(
-            lambda *x: model(list(x) if len(x) > 1 else x[0]), input_signature=specs, autograph=False
-        )
-
-    def expected(self, **feed):
-        outputs = self._call(*(feed[each.name] for each in self.model.inputs))
-        return [output.numpy() for output in tf.nest.flatten(outputs)]
-
-    def check(self, run, atol=2e-5, **feed):
-        assert_outputs(run(**feed), self.expected(**feed), atol)
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +115,11 @@ class TestDynamicSizes:
         x = frames()
         cells = [layers.SimpleRNN(2, activation=name) for name in names.split()]
         cells.append(layers.LSTM(4, recurrent_activation="hard_sigmoid"))
-        case = Case(randomised(keras.Model(x, [cell(x) for cell in cells]), scale=0.2), tmp_path, "cpu")
+        case = Case(
+            randomised(keras.Model(x, layers.concatenate([cell(x) for cell in cells])), scale=0.2),
+            tmp_path,
+            "cpu",
+        )
         case.check(load(converted(case.source)), x=normal(3, 4, 3))
 
     def test_softplus_does_not_overflow(self, tmp_path):
@@ -281,81 +229,3 @@ class TestStreaming:
         case, x = Case(self.stack(frames(2), stateful=True), tmp_path), normal(2, 12, 3)
         path = converted(case.source, verify="require")
         assert_outputs(self.in_chunks(path, x, [5, 6]), case.expected(x=x))
-
-
-class TestTypes:
-    @pytest.mark.parametrize(("policy", "atol"), [("mixed_float16", 1e-2), ("mixed_bfloat16", 4e-2)])
-    def test_16_bit_floats_are_computed_in_float32(self, tmp_path, policy, atol):
-        x = frames()
-        y = layers.Dense(2, dtype=policy)(layers.GRU(4, dtype=policy)(x))
-        case = Case(model_of(x, layers.Activation("tanh", dtype="float32")(y)), tmp_path, "cpu")
-        case.check(load(converted(case.source, verify="require")), x=normal(2, 5, 3), atol=atol)
-
-    def test_float16_inputs_and_outputs_keep_their_type(self, tmp_path):
-        x = frames(dtype="float16")
-        case = Case(model_of(x, layers.LSTM(4, dtype="float16")(x)), tmp_path)
-        run, x = load(converted(case.source)), normal(2, 5, 3, dtype="float16")
-        assert run(x=x)["y0"].dtype == np.float16
-        case.check(run, x=x, atol=1e-2)
-
-    def test_float64_is_refused(self, tmp_path):
-        x = frames(dtype="float64")
-        source = export(model_of(x, layers.GRU(4, dtype="float64", name="wide")(x)), tmp_path / "source")
-        with pytest.raises(RefusedError, match="wide computes in float64"):
-            converted(source)
-
-    def test_a_table_of_strings(self, tmp_path):
-        pairs = tf.lookup.KeyValueTensorInitializer(["a", "bc"], tf.constant([4, 7], tf.int64))
-        table = tf.lookup.StaticHashTable(pairs, -1)
-        source = save_function(
-            tmp_path / "source", table.lookup, [table], words=tf.TensorSpec([None], tf.string)
-        )
-        run = load(converted(source, verify="require"))
-        assert run(words=np.array([b"bc", b"", b"a"]))["y0"].tolist() == [7, -1, 4]
-
-
-class Leaky(layers.Layer):
-    state_size = 4
-
-    def build(self, shape):
-        self.kernel, self.recurrent = (self.add_weight(shape=(rows, 4)) for rows in (shape[-1], 4))
-
-    def call(self, inputs, states):
-        state = 0.3 * states[0] + tf.sin(inputs @ self.kernel + states[0] @ self.recurrent)
-        return state, [state]
-
-
-class TestRefusals:
-    def test_a_custom_cell_needs_fixed_sizes(self, tmp_path, capfd):
-        x = frames()
-        case = Case(model_of(x, layers.RNN(Leaky(), return_sequences=True)(x)), tmp_path)
-        with pytest.raises(RefusedError, match=r"op TensorListReserve \(node '.*'\).*--input-shape"):
-            converted(case.source)
-        assert "tensor<" not in capfd.readouterr().err
-        case.check(load(converted(case.source, input_shapes={"x": (2, 5, 3)})), x=normal(2, 5, 3))
-
-    def test_an_op_without_a_builtin_is_named_and_nothing_is_written(self, tmp_path):
-        source = save_function(tmp_path / "source", lambda x: tf.math.lgamma(x, name="odd") + 1, x=[None, 2])
-        with pytest.raises(RefusedError, match=r"no builtin for op Lgamma \(node '.*odd'\)"):
-            converted(source)
-        assert [path.name for path in tmp_path.iterdir()] == ["source"]
-
-
-class TestFile:
-    def test_the_signature_keeps_unused_inputs_and_repeated_outputs(self, tmp_path):
-        source = save_function(tmp_path / "source", lambda a, b: [a + 1, a + 1, a], a=[None], b=[None])
-        a = normal(3)
-        assert_outputs(load(converted(source))(a=a, b=a), [a + 1, a + 1, a])
-
-    def test_weights_are_aligned_for_mapping(self, fused):
-        content = np.frombuffer(fused.path.read_bytes(), np.uint8)
-        buffers = [buffer.data for buffer in schema.ModelT.InitFromPackedBuf(content).buffers]
-        offsets = [data.ctypes.data - content.ctypes.data for data in buffers if data is not None]
-        assert {offset % 16 for offset in offsets} == {0}
-
-    def test_the_same_bytes_again_and_without_litert(self, tmp_path, monkeypatch):
-        rnnrewrite.convert(FIXTURES / "rocm_gru", first := tmp_path / "first.tflite", verify="off")
-        monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
-        report = rnnrewrite.convert(FIXTURES / "rocm_gru", second := tmp_path / "second.tflite")
-        assert report.verification.status == "unverified"
-        assert first.read_bytes() == second.read_bytes()

@@ -12,7 +12,7 @@ FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 def can_fuse(recurrence: Recurrence, use: Use) -> bool:
     """The op has no mask, and states whose size is written in the file."""
     standard = recurrence.cell == Cell(Kind.LSTM, recurrence.cell.units)
-    return standard and recurrence.mask is None and use.steps is not None and use.batch is not None
+    return standard and recurrence.mask is None and bool(use.steps and use.batch)
 
 
 def lower_to_fused_lstm(recurrence: Recurrence, use: Use) -> Result:
