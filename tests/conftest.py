@@ -3,9 +3,17 @@ import os
 # oneDNN would run the channels-first ops that other CPUs refuse.
 os.environ.update(TF_ENABLE_ONEDNN_OPTS="0", TF_CPP_MIN_LOG_LEVEL="3", CUDA_VISIBLE_DEVICES="")
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def trap(tmp_path_factory, monkeypatch):
+    from tests.support.cli import Trap
+
+    return Trap(tmp_path_factory.mktemp("trap"), monkeypatch)

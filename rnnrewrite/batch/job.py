@@ -1,9 +1,11 @@
 """One model of a batch: what is sent to an executor, and what it does there."""
 
 import hashlib
+import importlib.util
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,6 +74,10 @@ def _convert_or_skip(job: Job) -> tuple[Outcome, Receipt]:
 def _recipe(job: Job) -> str:
     """A digest of all that the result depends on."""
     files = {name: _digest([path]) for name, path in job.option_files().items()}
+    if (module := job.options["custom_objects"]) and "custom_objects" not in files:
+        with suppress(ImportError, ValueError):  # `convert` says so, if the model needs it.
+            if (spec := importlib.util.find_spec(module)) and spec.origin:
+                files["custom_objects"] = _digest([Path(spec.origin)])
     options = {**job.options, **files, "force": None}
     recipe = [__version__, _digest(detect(job.source).paths), options]
     return hashlib.sha256(json.dumps(recipe, sort_keys=True, default=str).encode()).hexdigest()

@@ -23,11 +23,11 @@ def plan(
     timeout: float | None,
     resume: bool,
 ) -> list[Job]:
-    if is_saved_model(folder) or (folder.exists() and not folder.is_dir()):
-        raise InputError(f"{folder}: a batch needs a folder to write into, and this is a file or a model")
     outputs = {model: folder / _renamed(name, format) for model, name in _models(paths, folder)}
     if not outputs:
         raise InputError("no model to convert")
+    if is_saved_model(folder) or (folder.exists() and not folder.is_dir()):
+        raise InputError(f"{folder}: a batch needs a folder to write into, and this is a file or a model")
     _refuse_clashes(outputs)
     _refuse_overlaps(outputs)
     if not (resume or options["force"]):

@@ -83,7 +83,7 @@ def convert(
     is_batch = to is not None or len(models) > 1 or is_searched(models[0])
     if resume and not is_batch:
         raise click.UsageError("--resume applies to a batch; add --to FORMAT to make one of a single model")
-    with _reporting(report, [*models, output]) as write_report:
+    with _reporting(report, [*models, *([] if is_batch else [output])]) as write_report:
         if is_batch:
             outcomes = _batch(models, output, to, jobs=jobs, timeout=timeout, resume=resume, **options)
         else:
@@ -139,12 +139,13 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 def _reporting(path: Path | None, models: list[Path]) -> Iterator[Callable[[str], object]]:
     """A report that cannot be written is refused before the work starts."""
     from rnnrewrite.formats.destination import staged
-    from rnnrewrite.formats.detect import is_saved_model
+    from rnnrewrite.formats.detect import extent, is_searched
 
     if path is None:
         yield lambda document: None
         return
-    if path.suffix.lower() != ".json" or path.is_dir() or path.resolve() in map(Path.resolve, models):
-        raise InputError(f"{path}: the report must be a .json file of its own")
-    with staged(path, list(filter(is_saved_model, models)), force=True) as staging:
+    taken = [extent(model) for model in models if not is_searched(model)]
+    if path.suffix.lower() != ".json" or path.is_dir() or any(map(extent(path).is_relative_to, taken)):
+        raise InputError(f"{path}: the report must be a .json file of its own, outside every model")
+    with staged(path, force=True) as staging:
         yield staging.write_text

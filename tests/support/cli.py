@@ -68,9 +68,9 @@ def copy_of(fixture, folder):
 
 
 def quick_model(folder):
-    """With --verify off, it converts without TensorFlow, which a fingerprint would need."""
+    """With --verify off, it converts without TensorFlow, which a fingerprint or a list of ops needs."""
     (copy_of("keras2_twins", folder) / "fingerprint.pb").unlink()
-    return folder
+    return edited(folder, lambda meta_graph: meta_graph.meta_info_def.ClearField("stripped_op_list"))
 
 
 def edited(folder, edit):

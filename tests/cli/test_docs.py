@@ -1,0 +1,61 @@
+import json
+import re
+import shlex
+
+import yaml
+
+from docs.generate import pages
+from rnnrewrite.cli import commands
+from tests.support import ROOT
+from tests.support.cli import quick_model, run
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_generated_pages_are_current():
+    on_disk = {path: path.read_text("utf-8") for path in [ROOT / "cli.md", *(ROOT / "rules").iterdir()]}
+    assert on_disk == pages(), "run: python docs/generate.py"
+
+
+def test_the_commands_in_the_docs_parse():
+    scripts = [block for page in ("ci.md", "batches.md", "limits.md") for block in blocks(page, "sh")]
+    lines = [line for script in scripts for line in script.splitlines() if line.startswith("rnnrewrite ")]
+    assert len(lines) > 5
+    for line in lines:
+        name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)[1:]
+        assert commands.commands[name].make_context(name, arguments).params
+
+
+def test_the_workflow_step_and_the_hook_fail_on_a_finding(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    quick_model(tmp_path / "models" / "tagger")
+    (step,), hooks = map(yaml.safe_load, blocks("ci.md", "yaml"))
+    result = run(*shlex.split(step["run"].splitlines()[-1])[1:])
+    assert result.exit_code == 1 and result.stdout.startswith("::error file=models/tagger/saved_model.pb,")
+
+    (hook,) = hooks["repos"][0]["hooks"]
+    files = [
+        "models/tagger/saved_model.pb",
+        "models/tagger/fingerprint.pb",
+        "a.weights.h5",
+        "a.keras",
+        "a.h5",
+    ]
+    matched = [
+        name for name in files if re.search(hook["files"], name) and not re.search(hook["exclude"], name)
+    ]
+    assert matched == ["models/tagger/saved_model.pb", "a.keras", "a.h5"]
+    assert run(*shlex.split(hook["entry"])[1:], matched[0]).exit_code == 1
+
+
+def test_the_documented_configuration_and_json_are_the_real_ones(tmp_path):
+    model = quick_model(tmp_path / "model")
+    (tmp_path / "pyproject.toml").write_text(*blocks("ci.md", "toml"))
+    report, documented = (
+        json.loads(run("check", model, "--format", "json").stdout),
+        json.loads(*blocks("ci.md", "json")),
+    )
+    assert report.keys() == documented.keys() and report["models"][0]["target"] == "rocm"
+    assert report["models"][0]["findings"][0].keys() == documented["models"][0]["findings"][0].keys()

@@ -1,0 +1,127 @@
+import ctypes
+import errno
+import os
+import resource
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support import FIXTURES, contents, ops_of
+from tests.support.cli import copy_of, error_of, names_in, quick_model, run
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def convert(model, output, *flags):
+    return run("convert", model, "-o", output, "--verify", "off", *flags)
+
+
+def refusal(model, output, *flags):
+    before = contents(Path()), sorted(Path().rglob("*"))
+    message = error_of(convert(model, output, *flags))
+    assert (contents(Path()), sorted(Path().rglob("*"))) == before
+    return message
+
+
+@pytest.mark.parametrize("exchange", [True, False])
+def test_an_output_is_replaced_only_by_force_and_then_whole(exchange):
+    (quick_model(Path("out")) / "stale").touch()
+    assert "pass --force" in refusal(quick_model(Path("in")), "out")
+    with mock.patch("ctypes.CDLL", **({"wraps": ctypes.CDLL} if exchange else {"return_value": None})):
+        assert convert("in", "out", "--force").exit_code == 0
+    assert (names_in(Path()), names_in(Path("out"))) == (["in", "out"], names_in(Path("in")))
+    assert "CudnnRNNV3" not in ops_of(Path("out"))
+
+
+@pytest.mark.parametrize(
+    "output", ["a/in", "a/in/../in", "a", ".", "link", "a/in/out", "a/in/saved_model.pb"]
+)
+def test_the_source_is_never_written_over(output):
+    Path("link").symlink_to(quick_model(Path("a/in")))
+    assert "the source" in refusal("a/in", output, "--force")
+
+
+@pytest.mark.parametrize("output", ["in/gru.ckpt.index", "in/gru.ckpt.data-00000-of-00001"])
+def test_nor_is_any_file_of_a_checkpoint(output):
+    copy_of("tf1", "in")
+    assert "the source" in refusal("in/gru.ckpt", output, "--force", "--outputs", "y")
+    assert "the source" in error_of(run("record", "in/gru.ckpt", "-o", output, "--force", "--outputs", "y"))
+
+
+def test_force_does_not_delete_a_folder_of_other_things():
+    Path("documents").mkdir()
+    Path("documents/thesis.txt").write_text("years of work")
+    assert "no SavedModel" in refusal(quick_model(Path("in")), "documents", "--force")
+
+
+def test_a_destination_below_a_file():
+    Path("file").touch()
+    assert "cannot be written" in refusal(quick_model(Path("in")), "file/sub/out")
+
+
+@pytest.mark.parametrize("flags", [[], ["--to", "savedmodel"], ["--report", "new/report.json"]], ids=str)
+def test_a_read_only_destination(flags):
+    """Permissions would not stop a test that runs as root."""
+    quick_model(Path("in"))
+    with mock.patch("os.mkdir", side_effect=OSError(errno.EROFS, os.strerror(errno.EROFS))):
+        assert "cannot be written: Read-only file system" in refusal("in", "new/out", *flags)
+
+
+@contextmanager
+def files_limited_to(size):
+    """The kernel then cuts every write short, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    ("model", "output"),
+    [
+        *(("rocm_gru", output) for output in ("out", "out.pb", "out.onnx")),
+        *(("keras/cudnn-2.2.4.h5", output) for output in ("out.keras", "out.h5")),
+    ],
+)
+def test_a_full_destination(model, output):
+    assert convert(FIXTURES / model, output).exit_code == 0
+    largest = max(map(len, contents(Path(output)).values()))
+    with files_limited_to(largest // 2):
+        message = refusal(FIXTURES / model, output, "--force")
+    assert f"{output}: cannot be written" in message and "File too large" in message
+
+
+def test_a_disk_that_fills_only_when_flushed():
+    shutil.copytree(quick_model(Path("in")), "out")
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))):
+        assert "No space left on device" in refusal("in", "out", "--force")
+
+
+@pytest.mark.parametrize(
+    ("model", "output"),
+    [
+        ("tf1/gru.ckpt", "résultat [1].pb"),
+        ("keras/cudnn-2.2.4.h5", "結果 *.keras"),
+        ("keras/cudnn-2.2.4.h5", "ü 2.h5"),
+    ],
+)
+def test_paths_with_spaces_and_other_scripts(model, output):
+    folder, name = model.split("/")
+    flags = ["--outputs", "y"] if folder == "tf1" else []
+    source = copy_of(folder, Path("мои модели (2)")) / name
+    result = run("convert", source, "-o", Path("ö ü", output), "--verify", "require", *flags)
+    assert (result.exit_code, names_in(Path("ö ü"))) == (0, [output]), result.output
+
+
+@pytest.mark.parametrize(("model", "output"), [("run [2]/in", "out"), ("in", "run [2]/out")])
+def test_brackets_that_tensorflow_cannot_read_through_are_named(model, output):
+    message = error_of(run("convert", copy_of("rocm_gru", model), "-o", output))
+    assert "rename 'run [2]'" in message and not Path(output).exists()
