@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.export.frozen import Frozen
@@ -13,6 +14,7 @@ from rnnrewrite.graph.values import INT64, STRING, attribute
 from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
 _BEFORE_THE_FIRST = -(2**31) + 1
+_TYPES_OF_WHERE = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
 
 
 def compare_strings_by_lookup(frozen: Frozen) -> None:
@@ -60,10 +62,18 @@ def _reverse(graph: Any, node: Any, *_: Any) -> None:
 
 def _fill(graph: Any, node: Any, *_: Any) -> None:
     """TensorRT's ConstantOfShape makes floats only."""
-    from onnx import TensorProto
-
     shape = graph.make_node("Cast", [node.input[0]], attr={"to": TensorProto.INT64}).output[0]
     _become(graph, node, "Expand", [node.input[1], shape])
+
+
+def _select(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx multiplies by the condition, which lets a NaN through from the side that was not chosen."""
+    from tf2onnx.onnx_opset.controlflow import Select
+
+    if graph.get_dtype(node.output[0]) in _TYPES_OF_WHERE:
+        _become(graph, node, "Where", list(node.input))
+    else:
+        Select.version_9(graph, node)
 
 
 def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
@@ -71,4 +81,9 @@ def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
         raise ValueError("it calls Python")
 
 
-HANDLERS = {"Fill": (_fill, []), "ReverseV2": (_reverse, []), MARKER_OP: (_keep_marker, [])}
+HANDLERS: dict[str, tuple[Any, list[Any]]] = {
+    "Fill": (_fill, []),
+    "ReverseV2": (_reverse, []),
+    "SelectV2": (_select, []),
+    MARKER_OP: (_keep_marker, []),
+}

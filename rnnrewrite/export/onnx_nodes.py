@@ -90,7 +90,7 @@ class _GraphWriter:
                         "Split", [whole, self._halves(name)], parts, f"{whole}/Split", axis=int(position == 0)
                     )
                 )
-        attributes = {
+        attributes: dict[str, Any] = {
             key: setting * len(directions) if isinstance(setting, list) else setting
             for key, setting in first.description["attributes"].items()
         }

@@ -65,6 +65,8 @@ def _canonicalize(graph: Any, names: ChainMap[str, str], fresh: Iterator[str], t
         own[name] = name and (own.get(name) or next(fresh))
     for node in nodes:
         node.name = f"{node.op_type}_{next(fresh)}"
+        if not node.domain:
+            node.ClearField("domain")
         for inner in _subgraphs(node):
             _canonicalize(inner, names.new_child(), fresh, node.name)
         node.input[:], node.output[:] = ([n and names[n] for n in side] for side in (node.input, node.output))

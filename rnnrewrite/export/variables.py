@@ -66,7 +66,7 @@ def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[s
 
 
 def _drop_idle_writes(graph: Graph, roots: list[str], outputs: list[str]) -> None:
-    """A variable that no output depends on is no state. Keras 3 advances its dropout seeds even at inference."""
+    """A variable that no output needs is no state. Keras 3 advances its random seeds even at inference."""
     idle = [node for node in graph.ancestors(roots) if node.op in ASSIGNMENTS]
     needed: set[str] = set()
     while outputs:

@@ -6,8 +6,8 @@ from rnnrewrite.errors import InputError
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Graph, Tensor
-from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.live import infer_shapes
+from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import Node, placeholder_node
 from rnnrewrite.options import ReadOptions
 

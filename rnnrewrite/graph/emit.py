@@ -238,12 +238,22 @@ def replace(graph: Graph, node: Node, outputs: Mapping[int, Expr], emitter: Emit
                     each.name = f"{new.name}:0"
         replacement = messages.NodeDef(op="NoOp")
     else:
+        for tensor in {each for user in graph.users(node.name) for each in graph.inputs(user)}:
+            if tensor.node == node.name and tensor.slot not in outputs:
+                _silence_aliases(graph, tensor)
         filler = Constant(np.zeros((), np.float32))
         positions = range(max(outputs, default=0) + 1)
         replacement = _identity("", [emitter.typed(outputs.get(position, filler)) for position in positions])
         values.set_shapes(replacement, [shapes.get(position, ()) for position in positions])
     replacement.input.extend([*graph.controls(node), *emitter.reads])
     graph.overwrite(node, replacement)
+
+
+def _silence_aliases(graph: Graph, unused: Tensor) -> None:
+    """A top graph is not swept, so the identities that nobody reads would go on reading the tensor."""
+    for alias in graph.consumers(unused):
+        _silence_aliases(graph, graph.output(alias))
+        graph.overwrite(alias, messages.NodeDef(op="NoOp", input=[f"^{unused.node}"]))
 
 
 def _identity(name: str, inputs: Sequence[tuple[Tensor, int]]) -> Node:

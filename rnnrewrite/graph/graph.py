@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from rnnrewrite.graph.ports import position_of, port_at
+from rnnrewrite.graph.ports import port_at, position_of
 from rnnrewrite.graph.values import Node, Shape, read_array, read_shape
 
 if TYPE_CHECKING:

@@ -51,36 +51,37 @@ def _make_call_op(graph: Graph, node: Node) -> None:
 
 def _expand(graph: Graph, call: Node, callee: Graph) -> list[Node]:
     arguments = dict(zip(callee.arguments, graph.inputs(call)))
-    prefix = graph.fresh_name(f"{call.name}/inlined")
-    graph.add(messages.NodeDef(name=prefix, op="NoOp", input=graph.controls(call)))
+    entry = graph.add(
+        messages.NodeDef(name=graph.fresh_name(f"{call.name}/entry"), op="NoOp", input=graph.controls(call))
+    )
+    # Nodes keep their names where they can, since messages cite them.
+    added = {}
+    for name, original in callee.nodes.items():
+        node = copy(original)
+        node.name = graph.fresh_name(name)
+        node.ClearField("input")
+        added[name] = graph.add(node)
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.node in arguments:
             return arguments[tensor.node]
-        name = f"{prefix}/{tensor.node}"
-        if graph.function:
-            return tensor._replace(node=name)
-        return Tensor(name, _position(callee, tensor))
+        name = added[tensor.node].name
+        return tensor._replace(node=name) if graph.function else Tensor(name, _position(callee, tensor))
 
-    added = []
-    for original in callee.nodes.values():
-        node = copy(original)
-        node.name = f"{prefix}/{original.name}"
+    for name, original in callee.nodes.items():
         awaited = [text.removeprefix("^") for text in callee.controls(original)]
-        controls = [arguments[name].node if name in arguments else f"{prefix}/{name}" for name in awaited]
-        if graph.controls(call) and original.op != "Const":
-            controls.append(prefix)
-        node.input[:] = [
-            *(str(moved(tensor)) for tensor in callee.inputs(original)),
-            *(f"^{n}" for n in controls),
-        ]
-        added.append(graph.add(node))
+        controls = [arguments[each].node if each in arguments else added[each].name for each in awaited]
+        if entry.input and original.op != "Const":
+            controls.append(entry.name)
+        graph.set_inputs(
+            added[name], [*map(moved, callee.inputs(original)), *(f"^{each}" for each in controls)]
+        )
     emitter = Emitter(graph, call.name)
-    emitter.reads += [f"^{prefix}/{name}" for name in sorted(callee.function.control_ret.values())]
+    emitter.reads += [f"^{added[name].name}" for name in sorted(callee.function.control_ret.values())]
     types = [result.type for result in callee.function.signature.output_arg]
     results = {slot: Leaf(moved(tensor), types[slot]) for slot, tensor in enumerate(callee.results)}
     replace(graph, call, results, emitter)
-    return added
+    return list(added.values())
 
 
 def _position(callee: Graph, tensor: Tensor) -> int:

@@ -32,7 +32,7 @@ class Signature:
 
 def function_references(node: Node) -> list[Any]:
     """The NameAttrLists through which a node names functions."""
-    references = []
+    references: list[Any] = []
     for name in node.attr:
         if name in _FUNCTION_ATTRIBUTES or name.endswith(("func", "fn", "predicate")):
             value = node.attr[name]

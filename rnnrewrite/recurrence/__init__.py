@@ -52,8 +52,9 @@ class Cell:
 
     @property
     def activations(self) -> tuple[Activation, ...]:
-        used = {Kind.LSTM: slice(0, 3), Kind.GRU: slice(0, 2), Kind.RNN: slice(1, 2)}[self.kind]
-        return (self.gate, self.candidate, self.squash)[used]
+        if self.kind is Kind.RNN:
+            return (self.candidate,)
+        return (self.gate, self.candidate, *([self.squash] if self.kind is Kind.LSTM else []))
 
 
 @dataclass(frozen=True)

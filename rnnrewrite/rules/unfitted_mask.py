@@ -38,7 +38,9 @@ class UnfittedMask(Rule[Module]):
     error_on = dict.fromkeys(ONNX_TARGETS, "indices element out of data bounds")
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
-        tracer, certain, possible = InputTracer(), [], []
+        tracer = InputTracer()
+        certain: list[tuple[Stepping, Sequence, Sequence]] = []
+        possible = certain.copy()
         for graph, node in module.find(*LOOPS):
             stepping = Stepping.of(graph, node)
             inputs = next((each for each in stepping.sequences.values() if not each.is_mask), None)

@@ -65,7 +65,7 @@ class Cudnn:
         return tensors
 
     def run(self, x: Array, h0: Array, c0: Array, params: Array, valid: Array | None = None) -> list[Array]:
-        """Output, final h and final c. `valid` is [batch, steps]; other steps emit zeros and change nothing."""
+        """Output, final h and final c. `valid` is [batch, steps]; other steps only emit zeros."""
         x = np.asarray(x if self.time_major else x.swapaxes(0, 1), np.float64)
         steps, batch, features = x.shape
         c0 = c0 if self.rnn_mode == "lstm" else h0

@@ -13,8 +13,10 @@ from rnnrewrite.graph.values import BFLOAT16, HALF, STRING, Node, attribute, num
 from rnnrewrite.verify.runner import CannotRun, InputSpec
 
 _CARRIES_IDS = frozenset(
-    "Add AddV2 Cast ConcatV2 ExpandDims Pack Reshape ReverseV2 Select SelectV2 Slice Split Squeeze StridedSlice "
-    "Transpose Unpack".split()
+    """
+    Add AddV2 Cast ConcatV2 ExpandDims Pack Reshape ReverseV2 Select SelectV2 Slice Split Squeeze
+    StridedSlice Transpose Unpack
+    """.split()
 )
 _MOST_WORDS = 200
 

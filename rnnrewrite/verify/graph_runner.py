@@ -110,10 +110,7 @@ def _require_finite_weights(module: Module, session: Any) -> None:
             continue
         if node.op in VARIABLES and not np.isfinite(variable_value(session, node)).all():
             raise CannotRun(f"variable {attribute(node, 'shared_name') or node.name!r} has non-finite values")
-        # A constant infinity is a common way to write a mask.
-        if (
-            node.op == "Const"
-            and np.isnan(top.constant(top.output(node))).any()
-            and top.shape(top.output(node))
-        ):
+        # A constant infinity is a common way to write a mask, and a lone NaN to mark a missing value.
+        constant = top.constant(top.output(node)) if node.op == "Const" else None
+        if constant is not None and constant.ndim and np.isnan(constant).any():
             raise CannotRun(f"constant {node.name!r} has non-finite values")

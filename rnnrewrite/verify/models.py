@@ -1,6 +1,6 @@
 """Verifies whole models: opens both sides by their format, and compares every signature that they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -52,7 +52,7 @@ class Side:
         if self.signature is not None:
             module, key = model.pick_signature(self.signature)
             wanted = [(module, [key])]
-        runners = {}
+        runners: Runners = {}
         for module, keys in wanted:
             opener = open_reference if as_reference or needs_reference(module, keys) else open_as_saved
             tags = ",".join(module.meta_graph.meta_info_def.tags) + "/" if len(wanted) > 1 else ""
@@ -170,7 +170,7 @@ def _paired(references: Runners, candidates: Runners) -> dict[str, tuple[Runner 
     return dict(shared)
 
 
-def _merged(comparisons: dict[str, Callable[[], Verification]], if_none: CannotRun) -> Verification:
+def _merged(comparisons: Mapping[str, Callable[[], Verification]], if_none: CannotRun) -> Verification:
     """A mismatch anywhere counts, even if something else could not be run."""
     done, doubt = [], None if comparisons else if_none
     for name, comparison in comparisons.items():

@@ -66,7 +66,8 @@ def _transposed_convolution(attrs: Attributes, shape: Array, kernel: Array, y: A
     total = windows.padded(np.zeros((len(y), kernel.shape[-2], *sizes)))
     for offset, met in windows:
         total[met] += np.einsum("no...,io->ni...", y, kernel[offset], optimize=True)
-    return total[(..., *(slice(pad[0], pad[0] + size) for pad, size in zip(windows.padding, sizes)))]
+    unpadded: list[Any] = [slice(pad[0], pad[0] + size) for pad, size in zip(windows.padding, sizes)]
+    return total[(..., *unpadded)]
 
 
 def _max_pool(attrs: Attributes, x: Array, *settings: Array) -> Array:

@@ -58,7 +58,8 @@ def in_chunks(runner: Runner, whole: Runner, axis: int, initial: Arrays) -> tupl
     inputs, specs = _split_inputs(runner)
     sequences = [name for name, spec in inputs.items() if spec.shape and len(spec.shape) > 1]
     chunk = (inputs[sequences[0]].shape or ())[axis]
-    lasting, shapes = dict(initial), {}
+    lasting = dict(initial)
+    shapes: dict[str | int, tuple[int, ...]] = {}
 
     def run_whole(feed: Arrays) -> Arrays:
         outputs = whole.run(feed)

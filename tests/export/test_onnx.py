@@ -8,7 +8,17 @@ import rnnrewrite
 from fixtures.make import export, randomised
 from rnnrewrite.export.tensorrt import DOCUMENTED_OPS
 from rnnrewrite.verify.cudnn_reference import Cudnn
-from tests.support import FIXTURES, assert_outputs, contents, load, normal, ops_of, sample, save_function
+from tests.support import (
+    FIXTURES,
+    MASKS,
+    assert_outputs,
+    contents,
+    load,
+    normal,
+    ops_of,
+    sample,
+    save_function,
+)
 from tests.support.cudnn import BareOp
 
 
@@ -179,3 +189,14 @@ def test_tensorrt_is_refused_an_op_that_it_does_not_document(tmp_path):
     source = save_function(tmp_path / "in", lambda x: tf.math.is_inf(x), x=[None])
     with pytest.raises(rnnrewrite.RefusedError, match="TensorRT does not document op IsInf"):
         rnnrewrite.convert(source, tmp_path / "out.onnx", target="tensorrt")
+
+
+@pytest.mark.parametrize(("output", "target"), [("out.onnx", None), ("out", "portable"), ("out", "cpu")])
+def test_what_lies_under_the_mask_never_reaches_an_output(output, target, tmp_path):
+    frames, mask = keras.Input([None, 2], name="frames"), keras.Input([None], dtype="bool", name="mask")
+    layer = keras.layers.Bidirectional(keras.layers.LSTM(3, return_sequences=True, return_state=True))
+    model = randomised(keras.Model([frames, mask], layer(frames, mask=mask)))
+    rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / output, target=target, verify="off")
+    x, valid = normal(3, 5, 2), np.array(MASKS["empty row"], bool)
+    poisoned = np.where(valid[..., None], x, np.float32("nan"))
+    assert_outputs(load(tmp_path / output)(frames=poisoned, mask=valid), model([x, valid]))

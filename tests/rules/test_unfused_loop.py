@@ -54,7 +54,10 @@ def models(draw):
     pooled = library.layers.GlobalAveragePooling1D()(frames)
     initial = [library.layers.Dense(3)(pooled) for _ in range(states)] if flag() else None
     outputs = tf.nest.flatten(layer(frames, mask=None if flag() else mask, initial_state=initial))
-    return randomised(library.Model([frames, mask], [*outputs, library.layers.Activation("linear")(mask)]))
+    # Small weights, or the unbounded activations would overflow.
+    return randomised(
+        library.Model([frames, mask], [*outputs, library.layers.Activation("linear")(mask)]), scale=0.2
+    )
 
 
 @settings(max_examples=24)

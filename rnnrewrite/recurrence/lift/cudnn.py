@@ -122,19 +122,18 @@ def _check_buffer(length: int | None, layout: Layout, order: GateOrder) -> tuple
             )
     if order is GateOrder.MIOPEN and (layout.skips_input or layout.cell.projected_units):
         raise NotLiftable("MIOpen's layout for skip_input and projections is not known; check --gate-order")
-    doubts = {
-        "whether cuDNN adds the input bias under skip_input is not documented; it was added": layout.skips_input,
-        "cuDNN does not document where the projection lies; it was read after the recurrent matrices": bool(
-            layout.cell.projected_units
-        ),
-    }
-    return tuple(
-        f"{doubt}. Confirm with `rnnrewrite record` on a GPU" for doubt, applies in doubts.items() if applies
-    )
+    doubts = []
+    if layout.skips_input:
+        doubts.append("whether cuDNN adds the input bias under skip_input is not documented; it was added")
+    if layout.cell.projected_units:
+        doubts.append(
+            "where cuDNN keeps a projection is not documented; it was read after the other matrices"
+        )
+    return tuple(f"{doubt}. Confirm with `rnnrewrite record` on a GPU" for doubt in doubts)
 
 
 def _reversal(graph: Graph, node: Node) -> tuple[Tensor, tuple[Node, ...]] | None:
-    """The input in its own order and the nodes that restore the output's, if the op runs between reversals."""
+    """If the op runs between reversals: the input before the first, and the nodes that make the second."""
     x, *_, lengths = graph.inputs(node)
 
     def is_reversal(other: Node | None) -> bool:
@@ -164,7 +163,7 @@ def _is_full_length(graph: Graph, node: Node) -> bool:
     steps = extent(graph, x, time_axis(node))
     if (fill := graph.producer(lengths, "Fill")) is not None:
         return value_as_extent(graph, graph.inputs(fill)[1]) == steps
-    return set(graph.integers(lengths) or [None]) == {steps}
+    return set(graph.integers(lengths) or ()) == {steps}
 
 
 def _timeline(graph: Graph, node: Node, mask: Tensor | None) -> _Timeline:

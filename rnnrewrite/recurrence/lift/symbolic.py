@@ -19,8 +19,10 @@ from rnnrewrite.recurrence.activations import LINEAR, POINTWISE_OPS, Curve, reco
 from rnnrewrite.recurrence.lift.algebra import Activated, Bias, Carried, Columns, Item, Polynomial, Projection
 
 _HOISTABLE = frozenset(
-    "Cast ConcatV2 Const ExpandDims Pack ReadVariableOp Reshape Slice Split SplitV Squeeze StridedSlice "
-    "Transpose Unpack".split()
+    """
+    Cast ConcatV2 Const ExpandDims Pack ReadVariableOp Reshape Slice Split SplitV Squeeze StridedSlice
+    Transpose Unpack
+    """.split()
 ).union(POINTWISE_OPS)
 _RING = {"Add": operator.add, "AddV2": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 

@@ -1,0 +1,51 @@
+"""Each contestant as a function from a batch of frames to the output, and the race between them."""
+
+import statistics
+import sys
+import time
+
+import numpy as np
+import onnxruntime
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+
+
+def tensorflow(path):
+    loaded = tf.saved_model.load(str(path))
+    return lambda frames: loaded.signatures["serving_default"](frames=tf.constant(frames))["y0"].numpy()
+
+
+def onnx(path):
+    settings = onnxruntime.SessionOptions()
+    # Idle threads would spin on into the next contestant's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(str(path), settings)
+    return lambda frames: session.run(None, {"frames": frames})[0]
+
+
+def tflite(path):
+    signature = Interpreter(str(path)).get_signature_runner()
+    return lambda frames: signature(frames=frames)["y0"]
+
+
+def openvino(path):
+    # It then falls back on a stub that sends nothing.
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    compiled = openvino.Core().compile_model(str(path), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda frames: compiled([frames])[0]
+
+
+def race(contestants, frames, seconds, least_turns=5):
+    """Median seconds per call. The contestants take turns, so that a change in load hits all alike."""
+    answers = {name: run(frames) for name, run in contestants.items()}
+    for name, answer in answers.items():
+        np.testing.assert_allclose(answer, next(iter(answers.values())), atol=1e-4, err_msg=name)
+    times, deadline = {name: [] for name in contestants}, time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times.values())) < least_turns:
+        for name, run in contestants.items():
+            start = time.perf_counter()
+            run(frames)
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}

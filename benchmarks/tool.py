@@ -1,0 +1,142 @@
+"""Measures rnnrewrite itself: its time against tf2onnx's, its memory, and how it scales.
+
+python -m benchmarks.tool [time] [memory] [layers] [steps]
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import click
+import keras
+
+import rnnrewrite
+from benchmarks import runtimes
+from benchmarks.models import Case
+from fixtures.make import export
+
+CONVERT = [sys.executable, "-m", "rnnrewrite", "convert", "--force"]
+
+# A child starts with its parent's peak, so a small process of its own does the measuring.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+ONE_CALL = """
+import sys
+from benchmarks import runtimes
+from benchmarks.models import Case
+getattr(runtimes, sys.argv[1])(sys.argv[2])(Case("LSTM", True, 128).frames(32, int(sys.argv[3])))
+"""
+
+
+def peak_bytes(*command):
+    return int(subprocess.check_output([sys.executable, "-c", PEAK, *map(str, command)]))
+
+
+def in_turns(jobs, turns=3):
+    """Median seconds of each job."""
+    times = {name: [] for name in jobs}
+    for _ in range(turns):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def process(*command):
+    return lambda: subprocess.run(list(map(str, command)), check=True, capture_output=True)
+
+
+def measure_time(folder):
+    for cell in ("LSTM", "stack"):
+        gpu = export(Case(cell, True, 128).model(), folder / f"{cell}-gpu")
+        loop = export(Case(cell, True, 128).model(use_cudnn=False), folder / f"{cell}-loop")
+        jobs = {
+            "tf2onnx": process(
+                sys.executable,
+                "-m",
+                "tf2onnx.convert",
+                "--saved-model",
+                loop,
+                "--output",
+                folder / "peer.onnx",
+            ),
+            "to a SavedModel": process(*CONVERT, gpu, "-o", folder / "out"),
+            "to ONNX": process(*CONVERT, gpu, "-o", folder / "out.onnx"),
+            "to ONNX, from tf2onnx's own input": process(*CONVERT, loop, "-o", folder / "out.onnx"),
+        }
+        times = in_turns(jobs)
+        peer = times.pop("tf2onnx")
+        yield from (
+            f"{cell} {name}: {seconds / peer:.2f}× tf2onnx's {peer:.1f} s" for name, seconds in times.items()
+        )
+    check = process(sys.executable, "-m", "rnnrewrite", "check", folder / "stack-loop")
+    times = in_turns({"check": check, "import": process(sys.executable, "-c", "import tensorflow")})
+    yield f"check: {times['check'] / times['import']:.2f}× the {times['import']:.1f} s of import tensorflow"
+
+
+def measure_memory(folder):
+    tokens = keras.Input([None], dtype="int32", name="tokens")
+    embedded = keras.layers.Embedding(1 << 21, 256, embeddings_initializer="ones", mask_zero=True)(tokens)
+    source = export(keras.Model(tokens, keras.layers.LSTM(128)(embedded)), folder / "large")
+    size = sum(path.stat().st_size for path in (source / "variables").iterdir())
+    peak = peak_bytes(*CONVERT, source, "-o", folder / "out", "--verify", "off")
+    yield f"{size / 1e9:.1f} GB of variables: peak of {peak / 1e9:.2f} GB"
+
+
+def measure_layers(folder):
+    for host, target in (("cuda", "portable"), ("cpu", "cpu")):
+        jobs = {}
+        for depth in (10, 100):
+            x = frames = keras.Input([None, 8], name="frames")
+            mask = keras.ops.any(keras.ops.not_equal(frames, 0), axis=-1)
+            for _ in range(depth):
+                x = keras.layers.LSTM(8, return_sequences=True)(x, mask=mask)
+            source = export(keras.Model(frames, x), folder / f"{host}{depth}", host)
+            jobs[depth] = partial(
+                rnnrewrite.convert, source, folder / "out", target=target, verify="off", force=True
+            )
+        times = in_turns(jobs)
+        kind = "cuDNN ops" if host == "cuda" else "generic loops"
+        yield f"100 layers against 10, {kind}: {times[100] / times[10]:.1f}× ({times[100]:.1f} s)"
+
+
+def measure_steps(folder):
+    case = Case("LSTM", True, 128)
+    source = export(case.model(), folder / "steps")
+    outputs = [("tensorflow", "portable", "portable"), ("tensorflow", "cpu", "cpu")]
+    for runtime, name, target in [*outputs, ("onnx", "out.onnx", None), ("tflite", "out.tflite", None)]:
+        path = rnnrewrite.convert(source, folder / name, target=target, verify="off", force=True).output
+        jobs = {
+            steps: partial(getattr(runtimes, runtime)(path), case.frames(32, steps)) for steps in (160, 1600)
+        }
+        times = in_turns(jobs, turns=9)
+        base, *peaks = (
+            peak_bytes(sys.executable, "-c", ONE_CALL, runtime, path, steps) for steps in (2, 160, 1600)
+        )
+        memory = " and ".join(f"{(peak - base) / 1e6:.0f}" for peak in peaks)
+        ratio = times[1600] / times[160]
+        yield f"{name}, 1,600 steps against 160: {ratio:.1f}× the time; {memory} MB more than 2 steps take"
+
+
+MEASURES = {"time": measure_time, "memory": measure_memory, "layers": measure_layers, "steps": measure_steps}
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(MEASURES)))
+def main(names):
+    for name in names or MEASURES:
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in MEASURES[name](Path(scratch)):
+                click.echo(line)
+
+
+if __name__ == "__main__":
+    main()
