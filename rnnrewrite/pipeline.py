@@ -135,8 +135,8 @@ def _convert_graphs(
     )
     frozen = freeze(model, module, key, trust=options.read.trust)
     if traced_from:  # A Keras model's inputs and outputs have an order, and a signature's have none.
-        frozen.inputs = {name: frozen.inputs[name] for name in traced_from.input_names}
-        frozen.outputs = {name: frozen.outputs[name] for name in traced_from.output_names}
+        frozen.inputs = {name: frozen.inputs[name] for name in traced_from.input_names} | frozen.inputs
+        frozen.outputs = {name: frozen.outputs[name] for name in traced_from.output_names} | frozen.outputs
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
     _export(frozen, path, format, options)
     journal.warn(*frozen.warnings)
