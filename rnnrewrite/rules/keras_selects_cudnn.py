@@ -33,7 +33,7 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
     subject = (KerasModel, KerasMetadata)
     targets = EVERY_TARGET - {Target.CPU}
     error = "No OpKernel was registered to support Op 'CudnnRNN'"
-    error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}  # noqa: RUF012
+    error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}
 
     def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:
         on_rocm = settings.target is Target.ROCM

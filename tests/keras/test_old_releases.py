@@ -18,6 +18,7 @@ from tests.keras.models import (
     converted,
     edited,
     recorded,
+    require_onnx,
     rewritten,
     stock,
     unportable_ops,
@@ -64,10 +65,7 @@ def test_the_traced_model_answers_alike_and_trains(name, tmp_path):
 
 
 def test_onnx_keeps_the_order_of_the_outputs(tmp_path):
-    try:
-        import onnx  # noqa: F401
-    except AttributeError as error:
-        pytest.skip(f"this onnx does not fit the ml_dtypes that this TensorFlow pins: {error}")
+    require_onnx()
     source = FIXTURES / "cudnn-2.2.4.h5"
     rnnrewrite.convert(source, tmp_path / "out.onnx", verify="require")
     session = onnxruntime.InferenceSession(str(tmp_path / "out.onnx"))

@@ -2,6 +2,7 @@ import json
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -20,6 +21,7 @@ from tests.keras.models import (
     assert_same,
     converted,
     randomised,
+    require_onnx,
     saved,
     stock,
 )
@@ -174,6 +176,17 @@ def test_time_distributed_over_any_length_is_unwrapped_or_warned_of(tmp_path):
     assert [warning.rpartition(": ")[2] for warning in result.warnings] == ["'each'"]
     assert type(stock(result.output).get_layer("tags")) is keras.layers.Dense
     assert_same(answers(stock(result.output), clips), answers(model, clips))
+
+
+def test_a_stateful_model_carries_its_state_through_onnx(tmp_path):
+    require_onnx()
+    frames = keras.Input(batch_shape=(4, 5, 3), name="frames")
+    model = randomised(keras.Model(frames, keras.layers.GRU(2, stateful=True)(frames)))
+    rnnrewrite.convert(saved(model, tmp_path), tmp_path / "out.onnx", verify="require")
+    session, state = onnxruntime.InferenceSession(str(tmp_path / "out.onnx")), np.zeros((4, 2), "float32")
+    for _ in range(2):
+        output, state = session.run(None, {"frames": FRAMES, "state_in_0": state})
+        assert_same([output], answers(model, FRAMES))
 
 
 def test_a_subclassed_model_is_refused_with_a_way_forward(tmp_path):

@@ -93,6 +93,9 @@ def _optimizer(source: Config | str, generation: int, notes: list[str]) -> Confi
     if isinstance(source, str):
         kind = next((known for known in _CLASSIC_OPTIMIZERS if known.lower() == source.lower()), source)
         return _named(kind, {"learning_rate": 0.01 if kind == "SGD" else 0.001}, "optimizers", generation)
+    if generation == 3 and (inner := source["config"].get("inner_optimizer")):
+        wrapped = {"inner_optimizer": _optimizer(inner, generation, notes)}
+        return _named("LossScaleOptimizer", wrapped, "optimizers", generation)
     kind = source["class_name"].removeprefix("Custom>")
     config = {
         "learning_rate" if key == "lr" else key: value
