@@ -20,6 +20,7 @@ from tests.support.tflite import (
     converted,
     everything,
     frames,
+    is_planned_ahead,
     model_of,
     parsed,
     runner,
@@ -166,6 +167,7 @@ class TestFixedSizes:
         assert builtins(fused.path).count(FUSED) == 2
         assert "WHILE" not in builtins(fused.path)
         assert varying_tensors(fused.path) == []
+        assert is_planned_ahead(fused.path)
         run = runner(fused.path, resolver)
         fused.check(run, **fused.feed)
         fused.check(run, **fused.feed)
@@ -179,6 +181,8 @@ class TestFixedSizes:
         if not path.exists():
             converted(masked.source, path.stem, input_shapes={"x": (3, steps, 3), "mask": (3, steps)})
         assert varying_tensors(path) == []
+        assert is_planned_ahead(path)
+        assert not is_planned_ahead(masked.path)
         assert FUSED not in builtins(path)
         assert ("WHILE" in builtins(path)) == (steps > 1)
         masked.check(runner(path, resolver), x=normal(3, steps, 3), mask=normal(3, steps) > -0.5)

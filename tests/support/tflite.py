@@ -46,6 +46,19 @@ def varying_tensors(path):
     ]
 
 
+def is_planned_ahead(path):
+    """Whether the outputs have memory before the first call. Behind a dynamic tensor, nothing has."""
+    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+    interpreter.allocate_tensors()
+    try:
+        for output in interpreter.get_output_details():
+            interpreter.get_tensor(output["index"])
+    except ValueError:
+        return False
+    return True
+
+
 def frames(batch=None, steps=None, dtype="float32"):
     return keras.Input(batch_shape=(batch, steps, 3), name="x", dtype=dtype)
 
