@@ -19,7 +19,7 @@ from rnnrewrite.recurrence.lower.step import projected_inputs, step
 
 _BLOCKS_PER_LOOP = 6
 _MOST_LOOPS = 6
-"""The outermost takes any number of blocks, of 7,776 steps each."""
+"""The outermost takes any number of blocks, of up to 7,776 steps each."""
 
 _Block: TypeAlias = tuple[Expr, list[Expr]]
 """The outputs of some steps, as [steps * batch, width], and the states after them."""
@@ -49,7 +49,7 @@ class _Loops:
         if not self.use.sequence and self.use.steps != 1:
             final = loop(expr(self._steps), self._carried(initial), lambda at, old: self._step(at, old)[1])
             return Result(final[0], tuple(final))
-        padded, final = self._block(self._depth, expr(0), initial)
+        padded, final = self._block(self._depth, expr(0), self._steps, initial)
         rows = ops.part(padded, 0, 0, self._steps * self._batch, rank=2)
         return Result(ops.reshape(rows, self._steps, self._batch, self._width), tuple(final))
 
@@ -97,39 +97,43 @@ class _Loops:
             return kept[0], kept
         return op("Select", valid, updated[0], self._zeros(self._batch)), kept
 
-    def _block(self, depth: int, first: Expr, states: list[Expr]) -> _Block:
-        """Runs `depth` nested loops from step `first`. Rows past the last step are padding."""
+    def _block(self, depth: int, first: Expr, length: Size, states: list[Expr]) -> _Block:
+        """Runs `length` steps from `first` in `depth` nested loops. Further rows are padding."""
         if depth == 0:
             return self._step(first, states)
-        span = _span(depth)
+        stride = self._spans[depth - 1]
 
         def body(index: Expr, carried: list[Expr]) -> list[Expr]:
-            rows, updated = self._block(depth - 1, first + index * span, carried[1:])
-            place = ops.vector(index * self._rows(depth - 1), 0)
-            return [op("XlaDynamicUpdateSlice", carried[0], rows, place), *updated]
+            done = index * stride
+            share = op("Minimum", length - done, stride)
+            rows, updated = self._block(depth - 1, first + done, share, carried[1:])
+            return [
+                op("XlaDynamicUpdateSlice", carried[0], rows, ops.vector(done * self._batch, 0)),
+                *updated,
+            ]
 
-        size = self._rows(depth)
+        size = self._room(depth) * self._batch
         blank = self._zeros(size), (size if isinstance(size, int) else None, self._width)
-        count = self._count(depth, self._steps - first)
-        rows, *final = loop(expr(count), [blank, *self._carried(states)], body)
+        rows, *final = loop(expr(_divide_up(length, stride)), [blank, *self._carried(states)], body)
         return rows, final
 
-    def _count(self, depth: int, steps: Size) -> Size:
-        """How many blocks the outermost of `depth` loops makes when so many steps are left."""
-        span, is_open = _span(depth), depth == self._depth
-        if isinstance(steps, int):
-            return -(-steps // span) if is_open else min(-(-steps // span), _BLOCKS_PER_LOOP)
-        blocks = steps if span == 1 else op("FloorDiv", steps + (span - 1), span)
-        return blocks if is_open else op("Minimum", blocks, _BLOCKS_PER_LOOP)
+    @cached_property
+    def _spans(self) -> list[Size]:
+        """The most steps in a block of 0, 1, ... loops. A loop shares its steps evenly, to pad little."""
+        spans: list[Size] = [self.use.steps or op("Maximum", self._steps, 1)]
+        for level in reversed(range(1, self._depth)):
+            spans.insert(0, _divide_up(spans[0], _divide_up(spans[0], _BLOCKS_PER_LOOP**level)))
+        return [1, *spans]
 
-    def _rows(self, depth: int) -> Size:
-        """Of a block that `depth` loops make. It is smaller than usual only where it is the only one."""
+    def _room(self, depth: int) -> Size:
+        """The steps that a block holds, padding included. The next block overwrites that padding."""
         if depth == 0:
-            return self._batch
-        # TFLite's loops fail on a tensor without entries.
-        return self._count(depth, self.use.steps or op("Maximum", self._steps, 1)) * self._rows(depth - 1)
+            return 1
+        stride = self._spans[depth - 1]
+        return (_divide_up(self._spans[depth], stride) - 1) * stride + self._room(depth - 1)
 
 
-def _span(depth: int) -> int:
-    """The steps in one iteration of the outermost of `depth` loops."""
-    return _BLOCKS_PER_LOOP ** (depth - 1)
+def _divide_up(size: Size, by: Size) -> Size:
+    if isinstance(size, int) and isinstance(by, int):
+        return -(-size // by)
+    return size if by == 1 else op("FloorDiv", size + (by - 1), by)
