@@ -82,4 +82,4 @@ class Frozen:
 
     def require_one_protobuf(self, what: str) -> None:
         if self.oversized:
-            raise RefusedError(f"the weights exceed the 2 GB that {what} can hold; write ONNX instead")
+            raise RefusedError(f"{what} cannot hold more than 1 GiB of weights; write ONNX instead")

@@ -123,6 +123,11 @@ class Emitter:
         kinds = {attr.name: attr.type for attr in definition.attr}
         for name, setting in settled.items():
             _set_attribute(node.attr[name], kinds.get(name), setting)
+        # An older TensorFlow refuses an attribute that it does not know, even at its default.
+        for attr in definition.attr:
+            is_set = attr.name in node.attr and attr.HasField("default_value")
+            if is_set and serialize(node.attr[attr.name]) == serialize(attr.default_value):
+                del node.attr[attr.name]
         return node
 
     def _control_flow(self, flow: Operation) -> list[tuple[Tensor, int]]:

@@ -121,7 +121,7 @@ def test_weights_that_a_protobuf_cannot_hold_go_to_external_data(tmp_path, monke
     rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", verify="require")
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]
     assert_outputs(load(tmp_path / "out.onnx")(**inputs), expected["y0"])
-    with pytest.raises(rnnrewrite.RefusedError, match="exceed the 2 GB"):
+    with pytest.raises(rnnrewrite.RefusedError, match="more than 1 GiB of weights"):
         rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out.pb")
 
     monkeypatch.undo()

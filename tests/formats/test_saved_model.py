@@ -1,5 +1,6 @@
 """What must survive a conversion."""
 
+import json
 import os
 import subprocess
 import sys
@@ -152,3 +153,19 @@ def test_the_same_input_gives_the_same_bytes_in_another_process(tmp_path):
     for source, name in reversed(jobs):
         rnnrewrite.convert(source, tmp_path / "here" / name, verify="off")
     assert contents(tmp_path / "here") == contents(tmp_path / "there")
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+@pytest.mark.parametrize("fixture", ["cuda_bilstm", "rocm_gru", "keras2_twins", "tf1/bilstm"])
+def test_new_nodes_need_nothing_that_tensorflow_1_15_lacks(fixture, target, tmp_path):
+    known = json.loads((FIXTURES / "tf1/ops.json").read_text())
+
+    def needs(folder):
+        return {
+            (node.op, name) for node in nodes_of(folder) for name in node.attr if not name.startswith("_")
+        }
+
+    rnnrewrite.convert(FIXTURES / fixture, tmp_path / "out", target=target, verify="off")
+    added = needs(tmp_path / "out") - needs(FIXTURES / fixture)
+    assert added or (fixture, target) == ("keras2_twins", "portable")
+    assert not [(op, name) for op, name in added if name not in known.get(op, ())]

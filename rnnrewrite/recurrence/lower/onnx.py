@@ -12,6 +12,9 @@ from rnnrewrite.recurrence.lower.packing import Packing
 from rnnrewrite.recurrence.marker import opaque
 from rnnrewrite.targets import Target
 
+_NO_CLIP = 1e30
+"""OpenVINO ignores sequence_lens under dynamic sizes, unless a clip steers it off its fused kernel."""
+
 _GATE_ORDER = {Kind.LSTM: (0, 3, 1, 2), Kind.GRU: (0, 1, 2), Kind.RNN: (0,)}
 _NAMES = {
     "elu": "Elu",
@@ -96,7 +99,7 @@ def lower_to_onnx(recurrence: Recurrence) -> Result:
     description = {
         "op": cell.kind.value,
         "operands": list(operands),
-        "attributes": _attributes(cell),
+        "attributes": _attributes(cell) | ({} if packing is None else {"clip": _NO_CLIP}),
         "backward": recurrence.backward,
     }
     node = opaque(description, list(operands.values()), [dtype] * (1 + len(recurrence.initial)))
