@@ -210,6 +210,8 @@ def _our_errors(model: StrPath) -> Iterator[None]:
         yield
     except RnnRewriteError:
         raise
+    except ImportError as error:
+        raise InputError(f"a package that this needs cannot be imported: {brief(error)}") from error
     except Exception as error:
         cause = f"{type(error).__name__}: {brief(error)}"
         raise InputError(

@@ -30,14 +30,21 @@ def _stated_size(graph: Graph, tensor: Tensor, axis: int) -> Extent | None:
     return None if stated == -1 else stated
 
 
-def measured(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:
-    """The tensor and axis whose size a scalar is: `shape(tensor)[axis]`."""
+def _entry(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:
+    """The vector and the index, if the scalar is `vector[index]`."""
     node = graph.producer(scalar, "StridedSlice")
     if node is None or attribute(node, "shrink_axis_mask") != 1:
         return None
-    sizes, begin, *_ = graph.inputs(node)
-    shape, axis = graph.producer(sizes, "Shape"), graph.integers(begin)
-    return None if shape is None or not axis else (graph.inputs(shape)[0], axis[0])
+    vector, begin, *_ = graph.inputs(node)
+    index = graph.integers(begin)
+    return (vector, index[0]) if index is not None and len(index) == 1 else None
+
+
+def measured(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:
+    """The tensor and axis whose size a scalar is: `shape(tensor)[axis]`."""
+    entry = _entry(graph, scalar)
+    shape = None if entry is None else graph.producer(entry[0], "Shape")
+    return None if entry is None or shape is None else (graph.inputs(shape)[0], entry[1])
 
 
 def value_as_extent(graph: Graph, scalar: Tensor) -> Extent | None:
@@ -46,5 +53,8 @@ def value_as_extent(graph: Graph, scalar: Tensor) -> Extent | None:
         scalar = graph.inputs(node)[0]
     if (known := graph.integers(scalar)) is not None:
         return known[0] if len(known) == 1 else None
+    # A shape that is fully known was traced as a constant.
+    if (entry := _entry(graph, scalar)) is not None and (sizes := graph.integers(entry[0])) is not None:
+        return sizes[entry[1]]
     origin = measured(graph, scalar)
     return None if origin is None else extent(graph, *origin)

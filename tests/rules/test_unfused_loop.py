@@ -243,3 +243,16 @@ def test_our_own_loops_are_recognised(output, target, native, tmp_path):
     assert native in ops_of(tmp_path / output)
     assert "Loop" not in ops_of(tmp_path / output)
     assert_like_keras(model, tmp_path / output)
+
+
+@both_keras
+def test_sizes_may_all_be_fixed(library, tmp_path):
+    frames = library.Input(batch_shape=X.shape, name="frames")
+    layers = [
+        library.layers.Bidirectional(library.layers.SimpleRNN(3, return_sequences=True)),
+        library.layers.SimpleRNN(2, "selu", return_sequences=True),
+    ]
+    model = randomised(library.Model(frames, [layer(frames) for layer in layers]))
+    _, ops = to_onnx(model, tmp_path)
+    assert (ops.count("RNN"), ops.count("Loop")) == (1, 1)
+    assert_outputs(load(tmp_path / "out.onnx")(frames=X), model(X))
