@@ -42,7 +42,8 @@ def _answer(call: bytes) -> tuple[Any, RnnRewriteError | None]:
         function: Callable[[], Any] = pickle.loads(call)
         return function(), None
     except RnnRewriteError as error:
-        return None, error
+        # A bare copy: once tblib is imported, pickle takes the cause along, and TensorFlow's cannot go.
+        return None, type(error)(str(error))
     except Exception as error:
         return None, InputError(f"unexpected {type(error).__name__}: {brief(error)}")
     finally:

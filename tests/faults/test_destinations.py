@@ -69,7 +69,8 @@ def test_a_destination_below_a_file():
 def test_a_read_only_destination(flags):
     """Permissions would not stop a test that runs as root."""
     quick_model(Path("in"))
-    with mock.patch("os.mkdir", side_effect=OSError(errno.EROFS, os.strerror(errno.EROFS))):
+    fail = mock.Mock(side_effect=OSError(errno.EROFS, os.strerror(errno.EROFS)))
+    with mock.patch("os.mkdir", fail), mock.patch.object(Path, "mkdir", fail):
         assert "cannot be written: Read-only file system" in refusal("in", "new/out", *flags)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 from functools import partial
 
@@ -93,7 +94,7 @@ def test_a_mutant_gives_a_result_or_one_of_our_errors(name, seed, in_worker, tmp
         in_worker(partial(rnnrewrite.convert, model, output, **options), model, output)
         expected = ["in", output.name]
     except rnnrewrite.RnnRewriteError as error:
-        # A worker reports a foreign exception and a hang as errors of ours too.
-        assert not str(error).startswith("unexpected") and "timeout" not in str(error)
+        # A worker reports a foreign exception, a hang and its own death as errors of ours too.
+        assert not re.search("^unexpected|the timeout|died .(exit status|Killed)", str(error))
         expected = ["in"]
     assert (names_in(tmp_path), contents(model.parent)) == (expected, before)
