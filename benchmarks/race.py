@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 import tensorflow as tf
 import tf2onnx.convert
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import rnnrewrite
 from benchmarks import runtimes
@@ -60,9 +61,12 @@ def dynamic_contestants(case, folder):
 
 def fixed_contestants(case, batch, folder):
     def tensorflows_own():
-        source = export(case.model(batch, STEPS, use_cudnn=False), folder / f"fixed{batch}")
+        model = case.model(batch, STEPS, use_cudnn=False)
+        traced = tf.function(model).get_concrete_function(tf.TensorSpec([batch, STEPS, FEATURES]))
+        # The converter fails on the loop's lists unless the variables are frozen first.
+        frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
         path = folder / f"workaround{batch}.tflite"
-        path.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(source)).convert())
+        path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([frozen]).convert())
         return runtimes.tflite(path)
 
     shapes = {"frames": [batch, STEPS, FEATURES]}

@@ -24,8 +24,17 @@ def onnx(path):
 
 
 def tflite(path):
-    signature = Interpreter(str(path)).get_signature_runner()
-    return lambda frames: signature(frames=frames)["y0"]
+    interpreter = Interpreter(str(path))
+    source, result = (each[0]["index"] for each in (interpreter.get_input_details(), interpreter.get_output_details()))
+
+    def run(frames):
+        interpreter.resize_tensor_input(source, frames.shape)
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(source, frames)
+        interpreter.invoke()
+        return interpreter.get_tensor(result)
+
+    return run
 
 
 def openvino(path):

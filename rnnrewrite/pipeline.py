@@ -16,7 +16,7 @@ from rnnrewrite.formats.detect import Container, Source, detect
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.reading import read_model
 from rnnrewrite.graph.live import infer_shapes
-from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
 from rnnrewrite.options import ExportOptions, Options, VerifyMode
 from rnnrewrite.results import Conversion, State, Verification
@@ -140,7 +140,7 @@ def _convert_graphs(
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
     _export(frozen, path, format, options)
     journal.warn(*frozen.warnings)
-    streaming = Streaming(frozen.initial_states, frozen.time_axis)
+    streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences)
     return _Written(key, tuple(frozen.states), streaming, tuple(frozen.inputs), tuple(frozen.outputs))
 
 
@@ -148,7 +148,9 @@ def _complete_shapes(module: Module) -> None:
     """TensorFlow 1 rarely recorded them."""
     top = module.top
     judged = (
-        node for node in top.nodes.values() if node.op.startswith("Cudnn") or "data_format" in node.attr
+        node
+        for node in top.nodes.values()
+        if node.op.startswith(("Cudnn", *LOOPS)) or "data_format" in node.attr
     )
     if any("_output_shapes" not in node.attr for node in judged):
         infer_shapes(module)

@@ -30,8 +30,9 @@ class Frozen:
     states: list[State] = field(default_factory=list)
     initial_states: dict[str, NDArray[Any]] = field(default_factory=dict)
     """The saved values of a stateful layer's states, by input. Other states start from zeros."""
+    sequences: tuple[str, ...] = ()
+    """The inputs that are to be fed a chunk at a time."""
     time_axis: int | None = None
-    """Of the inputs, if the model is to be fed a chunk at a time."""
     warnings: list[str] = field(default_factory=list)
 
     def add_state(self, layer: str, dtype: int, shape: Shape) -> State:

@@ -8,6 +8,7 @@ from rnnrewrite.export.frozen import Frozen
 from rnnrewrite.graph.expr import Expr, Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.trace import InputTracer, Value
+from rnnrewrite.graph.values import Shape
 from rnnrewrite.recurrence import Recurrence
 from rnnrewrite.recurrence.lift.symbolic import fill_value
 from rnnrewrite.recurrence.marker import markers
@@ -26,14 +27,16 @@ def expose_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for graph, node, recurrence in layers
         if _needs_state(graph, recurrence, carried, tracer)
     ]
-    sequences = {
-        name: top.shape(tensor) or () for name, tensor in frozen.inputs.items() if tensor.node not in carried
-    }
-    sequences = {name: shape for name, shape in sequences.items() if len(shape) > 1}
+    axis = _time_axis(top, _tensor(layers[0][2].inputs))
+    stepped = (each for _, _, layer in layers for each in (layer.inputs, layer.mask) if each is not None)
+    read = frozenset().union(*(tracer.inputs_behind(Value(top, _tensor(each))) for each in stepped)) - carried
+    sequences = _sequences(
+        {name: top.shape(t) or () for name, t in frozen.inputs.items() if t.node in read}, axis
+    )
     if not fresh or not sequences:
         return fix_input_shapes(frozen, shapes)
 
-    axis = frozen.time_axis = _time_axis(top, _tensor(layers[0][2].inputs))
+    frozen.time_axis, frozen.sequences = axis, tuple(sequences)
     chunked = {name: (*shape[:axis], None, *shape[axis + 1 :]) for name, shape in sequences.items()} | dict(
         shapes
     )
@@ -48,6 +51,13 @@ def expose_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
             )
             frozen.outputs[state.output] = Tensor(node.name, 1 + index)
     return fix_input_shapes(frozen, chunked)
+
+
+def _sequences(shapes: dict[str, Shape], axis: int) -> dict[str, Shape]:
+    """Of the inputs that the layers read, those with as many steps as the one of the highest rank."""
+    candidates = {name: shape for name, shape in shapes.items() if len(shape) > 1}
+    steps = max(candidates.values(), key=len)[axis] if candidates else None
+    return {name: shape for name, shape in candidates.items() if shape[axis] == steps}
 
 
 def _tensor(operand: Expr) -> Tensor:

@@ -127,6 +127,10 @@ def _read_as_value(graph: Graph, node: Node, position: int, value: NDArray[Any])
         node.attr.pop("_output_shapes", None)
         for slot in range(2 if node.op == "Switch" else 1):
             _retype_uses(graph, graph.output(node, slot), value)
+    elif node.op == "IdentityN":
+        node.attr["T"].list.type[position] = dtype
+        node.attr.pop("_output_shapes", None)
+        _retype_uses(graph, graph.output(node, position), value)
     elif node.op in (*LOOPS, *BRANCHES):
         _pass_value(graph, node, position - (node.op in BRANCHES), value)
     else:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
-from rnnrewrite.formats import tf1_endpoints, tf1_training
+from rnnrewrite.formats import tf1_dropout, tf1_endpoints, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import Container, Source
 from rnnrewrite.formats.files import read_message
@@ -33,6 +33,7 @@ def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
         fillers := [n.name for n in module.top.nodes.values() if n.op.startswith(_TABLE_FILLERS)]
     ):
         meta_graph.collection_def["table_initializer"].node_list.value.extend(fillers)
+    tf1_dropout.fix_fed_rates(module.top, kept={name.partition(":")[0] for name in options.inputs})
     try:
         tf1_endpoints.add_signature(module, options, must_run=must_run)
     except InputError as error:

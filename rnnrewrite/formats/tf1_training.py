@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from rnnrewrite.formats import tf1_dropout
 from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import STATE_UPDATES, Module
 from rnnrewrite.graph.prune import pruned
-from rnnrewrite.graph.values import Node, attribute, constant_node, numpy_type, read_array, write_array
+from rnnrewrite.graph.values import Node, attribute, read_array, write_array
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 
 _REARRANGING = ("Identity", "Reshape", "Squeeze", "StridedSlice", "Exit")
@@ -33,54 +34,23 @@ def for_inference(
         module = pruned(module, [*ends, *module.state_updates, *module.setup_nodes, *saving])
         if trains:
             warnings.append("the graph was pruned to its outputs, and no longer trains")
-    if switched_off := _switch_off_dropout(module.top):
+    if switched_off := tf1_dropout.switch_off(module.top):
         warnings.append(f"dropout was switched off in {', '.join(switched_off)}")
     module.settle()
+    warnings += _left_in_training(module)
     return module
 
 
-def _switch_off_dropout(graph: Graph) -> list[str]:
-    names = []
-    for node in list(graph.nodes.values()):
-        if node.op.startswith("Cudnn") and attribute(node, "dropout"):
-            del node.attr["dropout"]
-            if "Params" not in node.op and attribute(node, "is_training", True):
-                names.append(node.name)
-        elif node.op in ("Cast", "Floor") and _replace_keep_mask(graph, node):
-            names.append(node.name.rpartition("/")[0] or node.name)
-    return names
-
-
-def _replace_keep_mask(graph: Graph, node: Node) -> bool:
-    """Dropout is x / keep * mask, so it is off once the mask is the number `keep`."""
-    test = graph.producer(
-        graph.inputs(node)[0], *(("GreaterEqual",) if node.op == "Cast" else ("Add", "AddV2"))
-    )
-    if test is None or not all(user.op == "Mul" for user in graph.users(node.name)):
-        return False
-    noise, rate = graph.inputs(test)[:: 1 if node.op == "Cast" else -1]
-    behind = {other.op for other in _arithmetic_behind(graph, noise)}
-    if "RandomUniform" not in behind or "Placeholder" in {
-        n.op for n in graph.ancestors([rate.node], control=False)
-    }:
-        return False
-    dtype = test.attr["T"].type
-    keep = messages.NodeDef(op="Identity", input=[str(rate)])
-    if node.op == "Cast":
-        one = constant_node(graph.fresh_name(f"{node.name}/one"), np.ones((), numpy_type(dtype)))
-        one.input.extend(graph.controls(graph.nodes[rate.node]))
-        keep = messages.NodeDef(op="Sub", input=[graph.add(one).name, str(rate)])
-    keep.attr["T"].type = dtype
-    graph.overwrite(node, keep)
-    return True
-
-
-def _arithmetic_behind(graph: Graph, tensor: Tensor) -> list[Node]:
-    """The node of a tensor and, through the scaling that tf.random.uniform adds, its first inputs."""
-    nodes = [graph.nodes[tensor.node]]
-    while nodes[-1].op in ("Add", "AddV2", "Mul"):
-        nodes.append(graph.nodes[graph.inputs(nodes[-1])[0].node])
-    return nodes
+def _left_in_training(module: Module) -> list[str]:
+    """What still behaves as in training. Behind a Switch, a learning-phase flag decides."""
+    nodes = list(module.top.ancestors((tensor.node for tensor in module.exposed_tensors), control=False))
+    warnings = []
+    for node in nodes if all(node.op != "Switch" for node in nodes) else ():
+        if node.op.startswith("FusedBatchNorm") and attribute(node, "is_training", True):
+            warnings.append(f"{node.name} still normalises by each batch's own statistics, as in training")
+        elif node.op.startswith(("Random", "TruncatedNormal", "Multinomial")):
+            warnings.append(f"{node.name} is random, so answers may differ from call to call")
+    return warnings
 
 
 def _settle_restore(module: Module, saved_keys: set[str]) -> None:

@@ -1,6 +1,6 @@
 """Follows a tensor back through calls, branches and loops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rnnrewrite.graph.graph import Graph, Tensor
@@ -84,16 +84,17 @@ def upstream(value: Value) -> Iterator[Value]:
 class InputTracer:
     """Finds the model's inputs that a value depends on, visiting each node once over all questions."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_input: Callable[[Node], bool] = lambda node: node.op == "Placeholder") -> None:
+        self._is_input = is_input
         self._roots: dict[Graph, dict[str, frozenset[str]]] = {}
 
     def _local_roots(self, graph: Graph) -> dict[str, frozenset[str]]:
-        """The arguments or placeholders behind each node."""
+        """The arguments and inputs behind each node."""
         if graph not in self._roots:
             roots = self._roots[graph] = {name: frozenset({name}) for name in graph.arguments}
             for node in graph.ancestors(graph.nodes, control=False):
                 behind = [roots.get(tensor.node, frozenset()) for tensor in graph.inputs(node)]
-                roots[node.name] = frozenset({node.name} if node.op == "Placeholder" else ()).union(*behind)
+                roots[node.name] = frozenset({node.name} if self._is_input(node) else ()).union(*behind)
         return self._roots[graph]
 
     def inputs_behind(self, value: Value) -> frozenset[str]:
@@ -104,7 +105,7 @@ class InputTracer:
         passed = (
             Value(caller, caller.inputs(node)[graph.arguments[name] + (node.op in BRANCHES)])
             for caller, node in graph.module.callers[graph.name]
-            for name in roots
+            for name in roots & graph.arguments.keys()
             if node.op in (*CALLS, *BRANCHES, *LOOPS)
         )
-        return frozenset().union(*map(self.inputs_behind, passed))
+        return roots.difference(graph.arguments).union(*map(self.inputs_behind, passed))

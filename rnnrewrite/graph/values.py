@@ -26,6 +26,7 @@ FLOAT, DOUBLE, INT32, STRING, INT64, BOOL, BFLOAT16, HALF, RESOURCE, VARIANT = (
     20,
     21,
 )
+INT8 = 6
 FLOAT_TYPES = frozenset({FLOAT, DOUBLE, BFLOAT16, HALF})
 
 _REFERENCE_OFFSET = 100
@@ -35,7 +36,7 @@ _LAYOUTS = {
     INT32: ("int32", "int_val"),
     4: ("uint8", "int_val"),
     5: ("int16", "int_val"),
-    6: ("int8", "int_val"),
+    INT8: ("int8", "int_val"),
     STRING: ("object", "string_val"),
     8: ("complex64", "scomplex_val"),
     INT64: ("int64", "int64_val"),

@@ -98,8 +98,6 @@ def _gate_order(graph: Graph, node: Node, given: GateOrder | None) -> tuple[Gate
 
 
 def _fault(graph: Graph, node: Node, layer: str, recovered: Recovered | None, settings: Settings) -> Fault:
-    if any(graph.is_used(graph.output(node, position)) for position in (3, 4)):
-        raise NotLiftable(_TRAINING)
     order, warnings = _gate_order(graph, node, settings.gate_order)
     problem = f"uses {node.op}" + (
         "" if kind_of(node) is Kind.RNN else f" in {_ORDER_NAMES[order]} gate order"

@@ -8,7 +8,7 @@ from rnnrewrite.graph.extents import extent, measured
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.trace import InputTracer, Value, origins
-from rnnrewrite.graph.values import BOOL
+from rnnrewrite.graph.values import BOOL, Node, attribute
 from rnnrewrite.recurrence import fit_mask
 from rnnrewrite.recurrence.lift.masks import mask_origins, sequence_mask_limit
 from rnnrewrite.recurrence.lift.stepping import Sequence, Stepping
@@ -28,7 +28,8 @@ class UnfittedMask(Rule[Module]):
     The mask is fitted to the input before the loop. Missing steps count as masked, and steps beyond the
     input are cut. This happens before a backward layer reverses the mask, so that steps stay aligned.
 
-    A mask that is computed from the same input as the sequence is taken to fit, and is left alone.
+    A mask that is computed from the same input as the sequence is taken to fit, unless a convolution or
+    a pooling changes the length of only one of them.
     """
 
     code = "RR302"
@@ -38,7 +39,7 @@ class UnfittedMask(Rule[Module]):
     error_on = dict.fromkeys(ONNX_TARGETS, "indices element out of data bounds")
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
-        tracer = InputTracer()
+        tracers = InputTracer(), InputTracer(_changes_length)
         certain: list[tuple[Stepping, Sequence, Sequence]] = []
         possible = certain.copy()
         for graph, node in module.find(*LOOPS):
@@ -47,7 +48,7 @@ class UnfittedMask(Rule[Module]):
             for mask in stepping.sequences.values():
                 if inputs is None or not mask.is_mask or graph.shape(mask.tensor) is None:
                     continue
-                verdicts = set(_may_differ(stepping, mask, inputs, tracer))
+                verdicts = set(_may_differ(stepping, mask, inputs, tracers))
                 if verdicts - {False}:
                     (certain if True in verdicts else possible).append((stepping, mask, inputs))
         # A function that is handed its mask from Python is mended only along with a model that needs it.
@@ -70,7 +71,7 @@ def _unreversed(stepping: Stepping, mask: Sequence) -> tuple[Tensor, bool]:
 
 
 def _may_differ(
-    stepping: Stepping, mask: Sequence, inputs: Sequence, tracer: InputTracer
+    stepping: Stepping, mask: Sequence, inputs: Sequence, tracers: tuple[InputTracer, InputTracer]
 ) -> Iterator[bool | None]:
     """A verdict for each origin of the mask. None: only a caller outside the graph knows."""
     graph = stepping.graph
@@ -90,8 +91,17 @@ def _may_differ(
                 # A length that is computed from values is anyone's guess. One read off a shape is not.
                 yield any(each.node is not None and measured(*each) is None for each in origins(limit))
             elif origin.op != "Slice":
-                own = tracer.inputs_behind(origin)
-                yield bool(own) and own.isdisjoint(tracer.inputs_behind(Value(graph, inputs.tensor)))
+                sequence = Value(graph, inputs.tensor)
+                inputs_of, resizers_of = (tracer.inputs_behind for tracer in tracers)
+                unrelated = bool(inputs_of(origin)) and inputs_of(origin).isdisjoint(inputs_of(sequence))
+                yield unrelated or resizers_of(origin) != resizers_of(sequence)
+
+
+def _changes_length(node: Node) -> bool:
+    """A convolution or a pooling that does not keep the size."""
+    if "padding" not in node.attr or "strides" not in node.attr:
+        return False
+    return attribute(node, "padding") != "SAME" or max(node.attr["strides"].list.i, default=1) > 1
 
 
 def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from rnnrewrite.formats.keras import KerasModel, recurrent_layers
+from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.loop import lift_loop
@@ -13,6 +14,7 @@ from rnnrewrite.rules.rule import Fault, Rule, Settings
 from rnnrewrite.targets import ONNX_TARGETS, Target
 
 _PROBLEM = "is a generic loop"
+_DATAFLOW = "convert the model that this was frozen from, or freeze it with lower_control_flow=False"
 
 
 class UnfusedLoop(Rule[Module | KerasModel]):
@@ -47,6 +49,9 @@ class UnfusedLoop(Rule[Module | KerasModel]):
 
     def find(self, subject: Module | KerasModel, settings: Settings) -> Iterator[Fault]:
         if isinstance(subject, Module):
+            if subject.has_dataflow_loops and settings.target in self.targets:
+                for node in subject.top.find("TensorListGetItem"):
+                    yield Fault(layer_of(subject.top, node), "is a loop of Switch and Merge nodes", _DATAFLOW)
             steppings = [Stepping.of(graph, node) for graph, node in subject.find(*LOOPS)]
             faults = [_fault(stepping, settings) for stepping in steppings if stepping.looks_recurrent()]
             yield from (

@@ -9,8 +9,8 @@ from rnnrewrite.results import Verification
 from rnnrewrite.verify.reference_graph import GUARD_MESSAGE
 from rnnrewrite.verify.runner import Arrays, CannotRun, InputSpec, Runner
 from rnnrewrite.verify.sample_file import SampleFile
-from rnnrewrite.verify.samples import LARGER_SCENARIOS, SCENARIOS, candidates
-from rnnrewrite.verify.tolerance import Tolerance, require_numbers
+from rnnrewrite.verify.samples import TIERS, candidates
+from rnnrewrite.verify.tolerance import Tolerance, require_numbers, require_variety
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,16 @@ class Call:
     outputs: Arrays
 
 
-def generated_calls(run: Callable[[Arrays], Arrays], specs: Mapping[str, InputSpec]) -> Iterator[Call]:
+def generated_calls(runner: Runner) -> Iterator[Call]:
     """The scenarios that a model accepts, with its answers. Raises CannotRun if it accepts none."""
-    first_failure = None
-    for scenarios in (SCENARIOS, LARGER_SCENARIOS):
-        accepted = False
+    first_failure, accepted = None, False
+    specs = runner.inputs.values()
+    can_grow = any(spec.shape is None or None in (spec.shape[1:] or spec.shape) for spec in specs)
+    for scenarios in TIERS:
         for seed, scenario in enumerate(scenarios):
-            for feed in candidates(specs, scenario, seed):
+            for feed in candidates(runner.inputs, scenario, seed):
                 try:
-                    outputs = run(feed)
+                    outputs = runner.run(feed)
                 except Exception as error:  # Each runtime has its own, and any means "not an input for me".
                     first_failure = first_failure or brief(error)
                     continue
@@ -36,9 +37,10 @@ def generated_calls(run: Callable[[Arrays], Arrays], specs: Mapping[str, InputSp
                 sizes = ", ".join(f"{name} {list(value.shape)}" for name, value in feed.items())
                 yield Call(f"on {scenario.name} ({sizes})", feed, outputs)
                 break
-        if accepted:
-            return
-    raise CannotRun(f"it rejects every generated input ({first_failure}); pass --samples")
+        if not can_grow or (accepted and not runner.wants_longer()):
+            break
+    if not accepted:
+        raise CannotRun(f"it rejects every generated input ({first_failure}); pass --samples")
 
 
 def given_calls(
@@ -60,6 +62,7 @@ def compare(
     precisions = [runner.precision for runner in (reference, candidate) if runner]
     tolerance, errors, doubt = Tolerance.of(options, *precisions), [], None
     on_device = Tolerance.of(options, *precisions, *(() if file and file.device == "CPU" else ("tf32",)))
+    answers: list[Arrays] = []
     specs = _common_inputs(reference or candidate, candidate)
 
     def answer(call: Call) -> Arrays | None:
@@ -83,6 +86,7 @@ def compare(
         try:
             require_numbers(call.outputs or recorded)
             errors.extend([max(found)] if found else [])
+            answers.append(got)
         except CannotRun as reason:
             doubt = reason
 
@@ -92,12 +96,13 @@ def compare(
         ):
             judge(call, sample.outputs)
     try:
-        for call in generated_calls(reference.run, specs) if reference else ():
+        for call in generated_calls(replace(reference, inputs=specs)) if reference else ():
             judge(call, {})
     except CannotRun as reason:
         doubt = reason
     if not errors:
         raise doubt or CannotRun("no input was accepted by both models; pass --samples")
+    require_variety(answers)
     return Verification("verified", max(errors), len(errors))
 
 

@@ -33,16 +33,26 @@ def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputS
                 limits[tensor] = min(lookup[1], limits.get(tensor, lookup[1]))
         elif node.op == "NotEqual" and (padding := _number(Value(graph, graph.inputs(node)[1]))) is not None:
             paddings |= dict.fromkeys(_inputs_behind(Value(graph, graph.inputs(node)[0])), padding)
-    specs = {}
+    specs, batch = {}, _stateful_batch(module, key)
     for name, tensor in signature.inputs.items():
         dtype = dtype_of(top, tensor)
         if (array_type := numpy_type(dtype)) is None:
             raise CannotRun(f"input {name!r} has a type that cannot be generated")
         words = tuple(islice(_words(model, module), _MOST_WORDS)) if dtype == STRING else ()
         specs[name] = InputSpec(
-            array_type, top.shape(tensor), limits.get(tensor), paddings.get(tensor, 0), words
+            array_type, top.shape(tensor), limits.get(tensor), paddings.get(tensor, 0), words, batch
         )
     return specs
+
+
+def _stateful_batch(module: Module, key: str) -> int | None:
+    for graph, node in module.nodes_behind(tensor.node for tensor in module.signatures[key].outputs.values()):
+        for variable in origins(Value(graph, graph.inputs(node)[0])) if node.op == "AssignVariableOp" else ():
+            if variable.node is not None and variable.op == "VarHandleOp":
+                shape = read_shape(variable.node.attr["shape"].shape) or ()
+                if len(shape) > 1:
+                    return shape[0]
+    return None
 
 
 def _lookup(graph: Graph, node: Node) -> tuple[Tensor, int] | None:

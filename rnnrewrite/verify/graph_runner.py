@@ -32,8 +32,9 @@ def open_reference(
         reference = Reference(module, options.gate_order)
         session = open_session(model, module)
         _require_finite_weights(module, session)
+    # Each runner holds on to the reference, whose functions the session calls.
     return {
-        key: Runner(specs[key], partial(_fetch, session, module, key, keep=reference), coarsest)
+        key: Runner(specs[key], partial(_fetch, session, module, key), coarsest, reference.wants_longer)
         for key in keys
     }
 
@@ -86,8 +87,7 @@ def _loading() -> Iterator[None]:
         raise kind(f"TensorFlow cannot load it: {brief(error)}") from error
 
 
-def _fetch(session: Any, module: Module, key: str, feed: Arrays, keep: object = None) -> Arrays:
-    """`keep` lives as long as the runner does."""
+def _fetch(session: Any, module: Module, key: str, feed: Arrays) -> Arrays:
     signature = module.signatures[key]
     feeds = {f"{tensor.node}:{tensor.slot}": feed[name] for name, tensor in signature.inputs.items()}
     fetches = {name: f"{tensor.node}:{tensor.slot}" for name, tensor in signature.outputs.items()}

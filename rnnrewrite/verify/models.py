@@ -89,7 +89,8 @@ class Streaming:
 
     initial: Arrays = field(default_factory=dict)
     time_axis: int | None = None
-    """Set if it is to be fed in chunks."""
+    sequences: tuple[str, ...] = ()
+    """The inputs that are to be fed in chunks, along `time_axis`."""
     guessed: bool = False
     """Nothing is known but the two files, so the source is asked whether it keeps state."""
 
@@ -140,7 +141,9 @@ def _verify(
             elif streaming.time_axis is None:
                 candidate = carrying_state(candidate, streaming.initial)
             else:
-                reference, candidate = in_chunks(candidate, reference, streaming.time_axis, streaming.initial)
+                reference, candidate = in_chunks(
+                    candidate, reference, streaming.sequences, streaming.time_axis, streaming.initial
+                )
         fits = samples is not None and samples.fits(key.rpartition("/")[2], (reference or candidate).inputs)
         unused = None if fits else unused
         if reference is not None or fits:
@@ -190,7 +193,7 @@ def _merged(comparisons: Mapping[str, Callable[[], Verification]], if_none: Cann
 
 def _keeps_state(source: Side, key: str) -> bool:
     runner = source.open(as_reference=True)[key]
-    call = next(generated_calls(runner.run, runner.inputs))
+    call = next(generated_calls(runner))
     return any((value != call.outputs[name]).any() for name, value in runner.run(call.inputs).items())
 
 

@@ -39,11 +39,7 @@ def record(
                 )
             if given is not None and not given.fits(given.signature, runner.inputs):
                 raise InputError(f"{given.path}: the model takes {list(runner.inputs)}")
-            calls = (
-                given_calls(runner.run, runner.inputs, given)
-                if given
-                else generated_calls(runner.run, runner.inputs)
-            )
+            calls = given_calls(runner.run, runner.inputs, given) if given else generated_calls(runner)
             recording = SampleFile(
                 staging, [Sample(call.inputs, call.outputs) for call in calls], device, key
             )

@@ -25,6 +25,7 @@ from rnnrewrite.verify.runner import CannotRun
 
 GUARD_MESSAGE = "does not correspond to right-padded sequences"
 
+_ENOUGH_STEPS = 3
 _KERAS_GATES = {"lstm": "ifgo", "gru": "zrn"}
 _LIBRARIES = {"ifgo": "cudnn", "rzn": "cudnn", "ifog": "miopen", "zrn": "miopen"}
 
@@ -37,6 +38,7 @@ class Reference:
 
         self._gate_order = gate_order or GateOrder.CUDNN
         self._registry = tf.Graph()
+        self._most_steps: dict[tuple[str, str], int] = {}
         for graph in module.graphs:
             for node in graph.nodes.values():
                 node.device = ""
@@ -51,8 +53,15 @@ class Reference:
                 ):
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
             for loop in graph.find(*LOOPS):
-                self._fit_masks(graph, loop)
+                self._watch_loop(graph, loop)
         module.settle()
+
+    def wants_longer(self) -> bool:
+        return any(steps < _ENOUGH_STEPS for steps in self._most_steps.values())
+
+    def _note_steps(self, place: tuple[str, str], sizes: Sequence[int]) -> list[Array]:
+        self._most_steps[place] = max(self._most_steps.get(place, 0), sizes[0])
+        return []
 
     def _call(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[int]
@@ -79,7 +88,8 @@ class Reference:
             mask = masks.get(graph.source(inputs[-1]))
             inputs[-1] = mask or inputs[-1]
             cudnn = _settings(node, _library(graph, node) or self._gate_order.value)
-            function = partial(_recur, cudnn, mask is not None)
+            note = partial(self._note_steps, (graph.name, node.name))
+            function = partial(_recur, cudnn, mask is not None, note)
         elif node.op.startswith("CudnnRNN") and "Params" in node.op:
             function = partial(_convert_params, node.op, _settings(node, "cudnn"))
         elif node.op == "ReverseSequence" and graph.source(inputs[1]) in masks and _wraps_cudnn(graph, node):
@@ -97,11 +107,17 @@ class Reference:
             return None
         return self._call(function, inputs, [dtype for *_, dtype in output_types(node)])
 
-    def _fit_masks(self, graph: Graph, loop: Node) -> None:
+    def _watch_loop(self, graph: Graph, loop: Node) -> None:
         lists = [graph.producer(tensor, "TensorListFromTensor") for tensor in graph.inputs(loop)]
         masks = [node for node in lists if node is not None and attribute(node, "element_dtype") == BOOL]
         sequence = next((node for node in lists if node is not None and node not in masks), None)
-        for node in masks if sequence is not None else ():
+        if sequence is None:
+            return
+        sizes = emitter_at(graph, sequence)(op("Shape", Leaf(graph.inputs(sequence)[0])))
+        note = partial(self._note_steps, (graph.name, loop.name))
+        noted = emitter_at(graph, sequence)(self._call(note, [sizes], [BOOL])[0])
+        graph.set_inputs(sequence, [*sequence.input, f"^{noted.node}"])
+        for node in masks:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
             operands = [graph.inputs(reversal)[0] if backward else flags, graph.inputs(sequence)[0]]
@@ -115,9 +131,17 @@ def _settings(node: Node, library: str) -> Cudnn:
 
 
 def _recur(
-    cudnn: Cudnn, masked: bool, x: Array, h: Array, c: Array, params: Array, steps: Any = None
+    cudnn: Cudnn,
+    masked: bool,
+    note: Callable[..., Any],
+    x: Array,
+    h: Array,
+    c: Array,
+    params: Array,
+    steps: Any = None,
 ) -> list[Array]:
     axis = 0 if cudnn.time_major else 1
+    note(x.shape[axis:])
     if masked:
         steps = np.moveaxis(fitted(steps, x.shape[axis], axis), axis, 1)
     elif steps is not None:

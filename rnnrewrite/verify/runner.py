@@ -23,6 +23,8 @@ class InputSpec:
     """The value that marks a masked step."""
     words: tuple[bytes, ...] = ()
     """Strings that the model's vocabulary knows."""
+    batch: int | None = None
+    """The only batch size that fits the model's state, although the shape may allow any."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Runner:
     """Outputs come in the model's order, where it has one."""
     precision: str = "float32"
     """The coarsest float type computed in: float32, float16 or bfloat16. It sets the tolerance."""
+    wants_longer: Callable[[], bool] = lambda: False
+    """Whether some recurrent layer has so far seen too few steps to show how it carries its state."""
 
 
 class CannotRun(Exception):

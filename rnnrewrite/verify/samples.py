@@ -1,5 +1,6 @@
 """Seeded inputs that can expose faults: several sizes, valid ids, and every shape of mask."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -44,10 +45,16 @@ SCENARIOS = (
     Scenario("an empty mask", 3, 7, mask_steps=-7),
     Scenario("one step", 1, 1),
 )
-LARGER_SCENARIOS = tuple(
-    Scenario(name, 2, steps) for steps in (64, 256) for name in ("full rows", "right padding")
+TIERS = (
+    SCENARIOS,
+    *(
+        (Scenario("full rows", 2, steps), Scenario("right padding", 2, steps))
+        for steps in (64, 256, 4096, 32768)
+    ),
 )
-"""For a model that takes none of the others, such as one that pools a lot."""
+"""The later ones are for a model that shortens its input a lot, by pooling it or by cutting it into frames."""
+
+_MOST_VALUES = 1 << 24
 
 
 def candidates(specs: Mapping[str, InputSpec], scenario: Scenario, seed: int) -> Iterator[Arrays]:
@@ -55,7 +62,8 @@ def candidates(specs: Mapping[str, InputSpec], scenario: Scenario, seed: int) ->
     fixed_batch = next(
         (spec.shape[0] for spec in specs.values() if spec.shape and spec.shape[0]), scenario.batch
     )
-    readings = [
+    readings = [(spec.batch, False) for spec in specs.values() if spec.batch]
+    readings += [
         (scenario.batch, False),
         (scenario.batch, True),
         (fixed_batch, False),
@@ -64,6 +72,8 @@ def candidates(specs: Mapping[str, InputSpec], scenario: Scenario, seed: int) ->
     for batch, time_major in dict.fromkeys(readings):
         random = np.random.default_rng(seed)
         shapes = {name: _shape(spec, batch, scenario.steps, time_major) for name, spec in specs.items()}
+        if scenario not in SCENARIOS and sum(map(math.prod, shapes.values())) > _MOST_VALUES:
+            continue
         sequence = max(shapes.values(), key=len, default=())
         steps = sequence[0 if time_major else 1] if len(sequence) > 1 else scenario.steps
         yield {

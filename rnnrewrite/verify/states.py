@@ -1,6 +1,6 @@
 """Drives a model whose states are inputs and outputs, so that it can be compared with one that hides them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -50,13 +50,14 @@ def starting_afresh(runner: Runner) -> Runner:
     return replace(runner, inputs=inputs, run=run)
 
 
-def in_chunks(runner: Runner, whole: Runner, axis: int, initial: Arrays) -> tuple[Runner, Runner]:
+def in_chunks(
+    runner: Runner, whole: Runner, sequences: Sequence[str], axis: int, initial: Arrays
+) -> tuple[Runner, Runner]:
     """`whole`, and a runner that answers like it by feeding `runner` a chunk at a time.
 
     `initial` names the states of stateful layers, which also last from one call to the next.
     """
     inputs, specs = _split_inputs(runner)
-    sequences = [name for name, spec in inputs.items() if spec.shape and len(spec.shape) > 1]
     chunk = (inputs[sequences[0]].shape or ())[axis]
     lasting = dict(initial)
     shapes: dict[str | int, tuple[int, ...]] = {}
@@ -90,12 +91,12 @@ def in_chunks(runner: Runner, whole: Runner, axis: int, initial: Arrays) -> tupl
     return replace(whole, run=run_whole), replace(runner, inputs=whole_inputs, run=run_chunks)
 
 
-def _chunk(feed: Arrays, sequences: list[str], axis: int, start: int, stop: int) -> Arrays:
+def _chunk(feed: Arrays, sequences: Sequence[str], axis: int, start: int, stop: int) -> Arrays:
     chunk = {}
     for name, value in feed.items():
         if name in sequences:
             chunk[name] = value[(slice(None),) * axis + (slice(start, stop),)]
         else:
-            is_length = value.dtype.kind in "iu"
+            is_length = value.dtype.kind in "iu" and value.ndim == 1
             chunk[name] = np.clip(value - start, 0, stop - start).astype(value.dtype) if is_length else value
     return chunk

@@ -10,25 +10,31 @@ from rnnrewrite.errors import MismatchError
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.verify.runner import Arrays, CannotRun
 
-_DEFAULTS = {"float32": (1e-5, 1e-4), "tf32": (1e-2, 1e-2), "float16": (1e-2, 1e-2), "bfloat16": (4e-2, 4e-2)}
+_DEFAULTS = {
+    "float32": (1e-5, 1e-4, 2e-6),
+    "tf32": (1e-2, 1e-2, 4e-3),
+    "float16": (1e-2, 1e-2, 4e-3),
+    "bfloat16": (4e-2, 4e-2, 3e-2),
+}
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An output may be off by `atol` plus `rtol` times its largest magnitude.
+    """A value may be off by `atol`, plus `of_spread` times its output's spread, plus `rtol` times itself.
 
-    Rounding errors follow the size of a layer's values, not of each single entry.
+    Rounding errors follow the size of what a layer computes. A bias of 50,000 or one logit of -1e9 is no
+    part of that, and must not excuse the other values.
     """
 
     atol: float
+    of_spread: float
     rtol: float
 
     @staticmethod
     def of(options: VerifyOptions, *precisions: str) -> "Tolerance":
-        atol, rtol = max(_DEFAULTS[precision] for precision in precisions)
-        return Tolerance(
-            atol if options.atol is None else options.atol, rtol if options.rtol is None else options.rtol
-        )
+        atol, of_spread, rtol = max(_DEFAULTS[precision] for precision in precisions)
+        atol = atol if options.atol is None else options.atol
+        return Tolerance(atol, of_spread, rtol) if options.rtol is None else Tolerance(atol, 0, options.rtol)
 
     def largest_error(self, expected: Arrays, got: Arrays, where: str) -> float:
         """Outputs pair up by name if both sides have the same names, and otherwise by position."""
@@ -54,11 +60,26 @@ class Tolerance:
         finite = np.isfinite(expected)
         if not np.array_equal(expected[np.isinf(expected)], got[np.isinf(expected)]):
             raise MismatchError(f"{name} is finite where it should be infinite {where}")
-        error = float(np.abs(expected[finite] - got[finite]).max(initial=0))
-        allowed = self.atol + self.rtol * float(np.abs(expected[finite]).max(initial=0))
-        if not error <= allowed:
-            raise MismatchError(f"{name} is off by {error:.2g} {where}, and {allowed:.2g} is allowed")
-        return error
+        expected, errors = expected[finite], np.abs(expected[finite] - got[finite])
+        allowed = self.atol + self.of_spread * _spread(expected) + self.rtol * np.abs(expected)
+        if not (errors <= allowed).all():
+            worst = np.argmax(np.nan_to_num(errors - allowed, nan=np.inf))
+            raise MismatchError(
+                f"{name} is off by {errors[worst]:.2g} {where}, and {allowed[worst]:.2g} is allowed"
+            )
+        return float(errors.max(initial=0))
+
+
+def _spread(values: NDArray[Any]) -> NDArray[Any]:
+    """Each value's distance from the median or from zero, plus a typical such distance."""
+    if values.size < 3:
+        return np.abs(values)
+    distances = np.minimum(np.abs(values), np.abs(values - np.median(values)))
+    return (
+        distances + np.quantile(distances[distances > 0], 0.25, method="lower")
+        if distances.any()
+        else distances
+    )
 
 
 def require_numbers(outputs: Arrays) -> None:
@@ -66,3 +87,12 @@ def require_numbers(outputs: Arrays) -> None:
     for name, value in outputs.items():
         if value.dtype.kind in "fV" and np.isnan(value).any():
             raise CannotRun(f"output {name!r} is not finite")
+
+
+def require_variety(answers: list[Arrays]) -> None:
+    """A classifier that gives one label whatever it is fed would do so with any weights."""
+    for name in answers[0]:
+        values = [answer[name].ravel() for answer in answers]
+        if values[0].dtype.kind not in "OSUbiu" or len(np.unique(np.concatenate(values))) > 1:
+            return
+    raise CannotRun("its answer is the same for every input that was tried; pass --samples with varied ones")

@@ -47,7 +47,7 @@ def load(path, signature="serving_default"):
 def assert_outputs(got, expected, atol=2e-5):
     """`expected` holds y0, y1, ... in order."""
     expected = expected if isinstance(expected, list | tuple) else [expected]
-    assert sorted(got) == [f"y{at}" for at in range(len(expected))]
+    assert set(got) == {f"y{at}" for at in range(len(expected))}
     for at, value in enumerate(expected):
         assert got[f"y{at}"].shape == value.shape
         np.testing.assert_allclose(np.float64(got[f"y{at}"]), np.float64(value), atol=atol, rtol=atol)

@@ -7,7 +7,7 @@ from rnnrewrite.graph.expr import Expr, Leaf, op
 from rnnrewrite.graph.extents import extent, value_as_extent
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.transposes import unreversed
-from rnnrewrite.graph.values import BOOL, INT32, Node, attribute
+from rnnrewrite.graph.values import BOOL, INT8, INT32, Node, attribute
 from rnnrewrite.recurrence import Kind, Lifted, Lowering, NotLiftable, Recurrence, Rewiring
 from rnnrewrite.recurrence.lift.cudnn_node import Layout, directions_of, kind_of
 from rnnrewrite.recurrence.lift.cudnn_weights import Buffer, unpack
@@ -80,7 +80,9 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
             finals += [result.final for result in results]
         states = [stacked(list(rows), width) for rows, width in zip(zip(*finals), cell.state_widths)]
         # The op leaves its other outputs unwritten, or keeps them for its own gradient.
-        outputs: dict[int, Expr] = {2: ops.constant(0, dtype), **dict(enumerate(states, 1))}
+        outputs: dict[int, Expr] = dict.fromkeys((2, 3), ops.constant(0, dtype)) | dict(enumerate(states, 1))
+        if node.op != "CudnnRNN":
+            outputs[4] = ops.constant(0, INT8)
         if timeline.restorers is None:
             sequence = ops.reverse(sequence) if timeline.backward else sequence
         sequence = ops.transpose(sequence, axis, 1 - axis, 2)
