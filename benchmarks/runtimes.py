@@ -25,7 +25,9 @@ def onnx(path):
 
 def tflite(path):
     interpreter = Interpreter(str(path))
-    source, result = (each[0]["index"] for each in (interpreter.get_input_details(), interpreter.get_output_details()))
+    source, result = (
+        each[0]["index"] for each in (interpreter.get_input_details(), interpreter.get_output_details())
+    )
 
     def run(frames):
         interpreter.resize_tensor_input(source, frames.shape)

@@ -1,7 +1,5 @@
 """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
 
-# First, or its first import would rebind the name `verify` from the function to the subpackage.
-import rnnrewrite.verify  # noqa: F401  # isort: skip
 from rnnrewrite.api import check, convert, convert_many, verify
 from rnnrewrite.errors import InputError, MismatchError, RefusedError, RnnRewriteError, UnverifiedError
 from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, State, Verification

@@ -163,7 +163,7 @@ def verify(
 ) -> Verification:
     """Compares two models of any supported formats. Raises `MismatchError` if their answers differ."""
     from rnnrewrite.formats.detect import detect
-    from rnnrewrite.verify.models import Side, Streaming, verify_models
+    from rnnrewrite.verification.models import Side, Streaming, verify_models
 
     read = ReadOptions(
         _path(weights),
@@ -193,7 +193,7 @@ def record(
     trust: bool = False,
 ) -> tuple[int, str]:
     """For `rnnrewrite record`. Returns the number of calls recorded, and the kind of device that ran."""
-    from rnnrewrite.verify.record import record
+    from rnnrewrite.verification.record import record
 
     read = ReadOptions(_path(weights), split_names(inputs), split_names(outputs), None, custom_objects, trust)
     with _our_errors(model):

@@ -24,7 +24,7 @@ from rnnrewrite.rules.driver import Journal, rewrite
 from rnnrewrite.rules.rewiring import tensorflow_lowering
 from rnnrewrite.rules.rule import Settings
 from rnnrewrite.targets import Format
-from rnnrewrite.verify.models import Side, Streaming, verify_models
+from rnnrewrite.verification.models import Side, Streaming, verify_models
 
 _KERAS_FORMATS = (Format.KERAS, Format.H5)
 

@@ -14,15 +14,17 @@ from rnnrewrite.export import onnx_handlers, tensorrt
 from rnnrewrite.export.frozen import Frozen
 from rnnrewrite.export.onnx_nodes import write_recurrent_nodes
 from rnnrewrite.export.onnx_order import all_graphs, canonicalize
+from rnnrewrite.export.precision import widen_to_float32
 from rnnrewrite.graph.emit import Emitter
 from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported
+from rnnrewrite.graph.values import BFLOAT16, attribute
 from rnnrewrite.recurrence import Recurrence, Result
 from rnnrewrite.recurrence.lower.onnx import lower_to_onnx, why_not_native
 from rnnrewrite.recurrence.lower.plain import lower_to_loop
 from rnnrewrite.targets import Target
-from rnnrewrite.verify.onnx_runner import start_session
+from rnnrewrite.verification.onnx_runner import start_session
 from rnnrewrite.version import __version__
 
 DEFAULT_OPSET = 15
@@ -45,6 +47,8 @@ def write_onnx(frozen: Frozen, path: Path, target: Target, opset: int | None) ->
         return lower_to_loop(recurrence) if obstacle else lower_to_onnx(recurrence)
 
     frozen.lower(lower)
+    if any(attribute(node, "DstT") == BFLOAT16 for _, node in frozen.module.find("Cast")):
+        widen_to_float32(frozen)
     onnx_handlers.compare_strings_by_lookup(frozen)
     frozen.fold_constants()
     model, interface = _convert(frozen, opset)

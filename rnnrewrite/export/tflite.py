@@ -9,11 +9,11 @@ import tensorflow as tf
 from rnnrewrite.errors import RefusedError, brief
 from rnnrewrite.export.frozen import Frozen
 from rnnrewrite.export.graph import write_saved_model
+from rnnrewrite.export.precision import widen_to_float32
 from rnnrewrite.export.tflite_file import TfliteFile
 from rnnrewrite.export.tflite_layers import lower_layers
 from rnnrewrite.export.tflite_lstm import write_fused_lstms
 from rnnrewrite.export.tflite_ops import respell_ops
-from rnnrewrite.export.tflite_precision import widen_to_float32
 from rnnrewrite.native_log import without_native_log
 
 _LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"

@@ -2,10 +2,11 @@
 
 import hashlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rnnrewrite.errors import InputError
+from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.formats import embedded_metadata, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import SAVED_MODEL_FILES, Source
@@ -71,21 +72,17 @@ def write_graphs(modules: list[Module], folder: Path) -> None:
 
 
 def _list_ops(meta_graph: Any) -> None:
-    """Drops the ops that are gone from the list of those used, which tools read to choose kernels."""
+    """Keeps the list of the ops in use true, since tools read it to choose kernels."""
     graph_def, listed = meta_graph.graph_def, meta_graph.meta_info_def.stripped_op_list.op
-    used = {
-        node.op
-        for nodes in (graph_def.node, *(f.node_def for f in graph_def.library.function))
-        for node in nodes
-    }
+    node_lists = (graph_def.node, *(function.node_def for function in graph_def.library.function))
+    used = {node.op for nodes in node_lists for node in nodes}
     for position in reversed([at for at, definition in enumerate(listed) if definition.name not in used]):
         del listed[position]
-    if listed:
-        known = {definition.name for definition in listed} | {
-            f.signature.name for f in graph_def.library.function
-        }
-        for name in sorted(used - known):
-            listed.add().ParseFromString(op_definition(name).SerializeToString())
+    for name in sorted(used - {definition.name for definition in listed}) if listed else ():
+        # Functions and custom ops have no definition here.
+        with suppress(RefusedError):
+            serialized = serialize(op_definition(name))
+            listed.add().ParseFromString(serialized)
 
 
 def _copy_tree(origin: Path, folder: Path, skipped: tuple[str, ...] = ()) -> None:

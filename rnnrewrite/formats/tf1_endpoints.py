@@ -13,7 +13,7 @@ from rnnrewrite.options import ReadOptions
 
 NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 
-_NO_RESULT = re.compile(r"Assert|Assign.*|NoOp|Print.*|Restore.*|Save.*|.*Summary.*|Shape|Size|Rank|Switch")
+_NO_RESULT = re.compile(r"Assert|Assign.*|NoOp|Print.*|Restore.*|Save.*|.*Summary.*|Switch")
 _TRAINS = re.compile(r"(Resource)?(Sparse)?Apply.*|.*Backprop(V\d)?|.*Grad(V\d)?|BroadcastGradientArgs")
 _MOST_LISTED = 12
 
@@ -99,6 +99,7 @@ def _likely_outputs(graph: Graph) -> tuple[list[Tensor], bool]:
             excluded.add(node.name)
             continue
         own = {node.name} if node.op == "Placeholder" else set()
+        inputs = [] if node.op in ("Rank", "Shape", "Size") else inputs
         fed_by[node.name] = frozenset(own.union(*(fed_by.get(name, ()) for name in inputs)))
         if fed_by[node.name] and not own and not _NO_RESULT.fullmatch(node.op):
             forward.append(node)

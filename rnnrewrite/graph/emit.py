@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,12 @@ def dtype_of(graph: Graph, tensor: Tensor) -> int:
     if not tensor.port:
         return outputs[tensor.slot][2]
     return next(dtype for port, slot, dtype in outputs if (port, slot) == (tensor.port, tensor.slot))
+
+
+class _Argument(NamedTuple):
+    passed: Expr
+    aliases: list[Expr]
+    """What stands for it inside the function."""
 
 
 class Emitter:
@@ -132,37 +138,42 @@ class Emitter:
 
     def _control_flow(self, flow: Operation) -> list[tuple[Tensor, int]]:
         assert isinstance(flow, ControlFlow)
-        is_loop = "body" in flow.blocks
-        blocks = list(flow.blocks.values())
-        captured = list(dict.fromkeys(value for block in blocks for value in _captures(block)))
-        inputs = [*flow.inputs, *captured]
-        arguments = dict(zip([*blocks[0].own, *captured], inputs if is_loop else inputs[1:], strict=True))
-        attrs = dict(flow.attrs)
+        blocks, is_loop = list(flow.blocks.values()), "body" in flow.blocks
+        own = [_Argument(passed, [each]) for each, passed in zip(blocks[0].own, flow.inputs[not is_loop :])]
+        captured = [_Argument(value, [value]) for block in blocks for value in _captures(block)]
+        carried, fixed = (own, self._distinct(captured)) if is_loop else ([], self._distinct(own + captured))
+        arguments, attrs = carried + fixed, dict(flow.attrs)
         for role, block in flow.blocks.items():
-            results = [*block.results, *captured] if role == "body" else list(block.results)
-            attrs[role], result_types = self._function(role, arguments, results)
+            passed_on = [argument.aliases[0] for argument in fixed if role == "body"]
+            attrs[role], result_types = self._function(role, arguments, [*block.results, *passed_on])
         if is_loop:
-            attrs["output_shapes"] = [self._shape(value) for value in arguments]
+            attrs["output_shapes"] = [self._shape(argument) for argument in arguments]
         else:
             attrs["Tout"] = result_types
+        inputs = [*flow.inputs[: not is_loop], *(argument.passed for argument in arguments)]
         return self._add(self._node(flow.op, inputs, attrs))
 
-    def _shape(self, value: Expr) -> Shape | None:
-        return value.shape if isinstance(value, Parameter) else self.graph.shape(self(value))
+    def _distinct(self, arguments: list[_Argument]) -> list[_Argument]:
+        """TensorFlow cannot take the gradient of a branch that is passed one tensor twice."""
+        by_tensor: dict[Tensor, _Argument] = {}
+        for passed, aliases in arguments:
+            by_tensor.setdefault(self(passed), _Argument(passed, [])).aliases.extend(aliases)
+        return list(by_tensor.values())
 
-    def _function(
-        self, role: str, arguments: Mapping[Expr, Expr], results: list[Expr]
-    ) -> tuple[str, list[int]]:
-        """`arguments` maps what the results are written in to what is passed for it."""
+    def _shape(self, argument: _Argument) -> Shape | None:
+        inner = argument.aliases[0]
+        return inner.shape if isinstance(inner, Parameter) else self.graph.shape(self(inner))
+
+    def _function(self, role: str, arguments: list[_Argument], results: list[Expr]) -> tuple[str, list[int]]:
         function = messages.FunctionDef()
         function.signature.name = "rnnrewrite_" + re.sub(r"\W+", "_", f"{self.scope}_{role}", flags=re.ASCII)
-        for position, passed in enumerate(arguments.values()):
-            function.signature.input_arg.add(name=f"argument_{position}", type=self.typed(passed)[1])
-        values.set_shapes(function, [self._shape(value) for value in arguments], "_input_shapes")
+        for position, argument in enumerate(arguments):
+            function.signature.input_arg.add(name=f"argument_{position}", type=self.typed(argument.passed)[1])
+        values.set_shapes(function, [self._shape(argument) for argument in arguments], "_input_shapes")
         inner = Emitter(self.graph.module.add_function(function), role)
         function = inner.graph.function
-        for value, argument in zip(arguments, function.signature.input_arg):
-            inner._typed[value] = Tensor(argument.name), argument.type
+        for argument, declared in zip(arguments, function.signature.input_arg):
+            inner._typed |= dict.fromkeys(argument.aliases, (Tensor(declared.name), declared.type))
         for position, result in enumerate(results):
             tensor, dtype = inner.typed(result)
             function.signature.output_arg.add(name=f"result_{position}", type=dtype)

@@ -36,9 +36,9 @@ class UnfusedLoop(Rule[Module | KerasModel]):
     name = "unfused-loop"
     subject = (Module, KerasModel)
     targets = ONNX_TARGETS | {Target.LITERT}
-    error = "none in onnxruntime, where the Loop is several times slower than the native op"
+    error = "none: the Loop runs, but is several times slower than the native op"
     error_on = {
-        Target.TENSORRT: "the engine fails to build from the Loop, or returns unpadded values",
+        Target.TENSORRT: "none that is fixed: the engine fails to build, or returns unpadded values",
         Target.LITERT: "Lowering tensor list ops is failed. Please consider using Select TF ops",
     }
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 import rnnrewrite
 from fixtures.make import export, randomised
 from rnnrewrite.export.tensorrt import DOCUMENTED_OPS
-from rnnrewrite.verify.cudnn_reference import Cudnn
+from rnnrewrite.verification.cudnn_reference import Cudnn
 from tests.support import (
     FIXTURES,
     MASKS,
@@ -200,3 +200,11 @@ def test_what_lies_under_the_mask_never_reaches_an_output(output, target, tmp_pa
     x, valid = normal(3, 5, 2), np.array(MASKS["empty row"], bool)
     poisoned = np.where(valid[..., None], x, np.float32("nan"))
     assert_outputs(load(tmp_path / output)(frames=poisoned, mask=valid), model([x, valid]))
+
+
+def test_bfloat16_computes_in_float32(tmp_path):
+    frames, x = keras.Input([None, 2], name="frames"), normal(3, 5, 2)
+    y = keras.layers.Dense(2, dtype="mixed_bfloat16")(keras.layers.GRU(4, dtype="mixed_bfloat16")(frames))
+    model = randomised(keras.Model(frames, keras.ops.cast(y, "float32")))
+    rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out.onnx", verify="require")
+    assert_outputs(load(tmp_path / "out.onnx")(frames=x), model(x), atol=3e-2)

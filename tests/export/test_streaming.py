@@ -94,3 +94,13 @@ def test_state_that_cannot_be_exposed_is_never_dropped(tmp_path):
         rnnrewrite.convert(
             save_function(tmp_path / "in", count, [total], x=[None]), tmp_path / "out.onnx", verify="off"
         )
+
+
+def test_an_input_that_is_no_sequence_is_not_cut(tmp_path):
+    frames, traits = keras.Input([None, 3], name="frames"), keras.Input([2], name="traits")
+    joined = keras.layers.Concatenate()([keras.layers.GRU(4)(frames), traits])
+    source = export(randomised(keras.Model([frames, traits], keras.layers.Dense(2)(joined))), tmp_path / "in")
+    assert (
+        len(rnnrewrite.convert(source, tmp_path / "out.onnx", expose_state=True, verify="require").states)
+        == 1
+    )

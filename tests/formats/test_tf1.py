@@ -5,10 +5,12 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from google.protobuf import text_format
 
 import rnnrewrite
-from rnnrewrite.verify.cudnn_reference import Cudnn
+from fixtures.make import randomised
+from rnnrewrite.verification.cudnn_reference import Cudnn
 from tests.support import FIXTURES, assert_outputs, load, normal, ops_of, sample
 from tests.support.cudnn import UNITS, BareOp
 
@@ -198,3 +200,41 @@ def test_the_updates_of_a_stateful_layer_survive_pruning(tmp_path):
     assert [(each.input, each.layer) for each in result.states] == [("state_in_0", "gru")]
     got = load(tmp_path / "out.onnx")(x=bare.feed["x"], state_in_0=bare.feed["h"])
     np.testing.assert_allclose(got["state_out_0"], bare.expected()[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("fed", [False, True])
+def test_todays_dropout_is_switched_off_and_a_training_batch_norm_is_named(fed, tmp_path):
+    bare = BareOp(op="CudnnRNN")
+
+    def build(*inputs):
+        y = v1.nn.dropout(
+            bare(*inputs)[0], keep_prob=v1.placeholder(tf.float32, name="keep") if fed else 0.5, seed=1
+        )
+        tf.identity(
+            v1.nn.fused_batch_norm(y[None], np.ones(UNITS, "f"), np.ones(UNITS, "f"))[0], "normalised"
+        )
+        return y
+
+    source = frozen(tmp_path / "in.pb", bare, build)
+    result = rnnrewrite.convert(source, tmp_path / "out.pb", outputs="y,normalised", verify="require")
+    np.testing.assert_allclose(answer(tmp_path / "out.pb", **bare.feed), bare.expected()[0], atol=1e-5)
+    assert "switched off in dropout" in result.warnings[0]
+    assert "each batch's own statistics" in result.warnings[1]
+
+
+def test_a_frozen_keras_loop_goes_to_onnx_unless_it_was_lowered(tmp_path):
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    layer, x = tf_keras.layers.SimpleRNN(3), normal(2, 5, 4)
+    traced = tf.function(lambda x: tf.identity(layer(x), "y")).get_concrete_function(
+        tf.TensorSpec([None, None, 4])
+    )
+    randomised(layer)
+    for lowered in (False, True):
+        graph_def = convert_variables_to_constants_v2(traced, lowered).graph.as_graph_def()
+        (tmp_path / f"{lowered}.pb").write_bytes(graph_def.SerializeToString())
+    result = rnnrewrite.convert(tmp_path / "False.pb", tmp_path / "out.onnx", outputs="y", verify="require")
+    assert [finding.remedy for finding in result.findings] == ["becomes ONNX's RNN op"]
+    np.testing.assert_allclose(answer(tmp_path / "out.onnx", x=x), layer(x), atol=1e-5)
+    with pytest.raises(rnnrewrite.RefusedError, match="lower_control_flow=False"):
+        rnnrewrite.convert(tmp_path / "True.pb", tmp_path / "other.onnx", outputs="y")

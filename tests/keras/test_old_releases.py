@@ -8,7 +8,7 @@ import tensorflow as tf
 import rnnrewrite
 from rnnrewrite.export.keras_trace import trace
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verify.keras_runner import open_keras
+from rnnrewrite.verification.keras_runner import open_keras
 from tests.keras.models import (
     FIXTURES,
     OLD_FILES,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rnnrewrite
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verify.keras_runner import open_keras
+from rnnrewrite.verification.keras_runner import open_keras
 from tests.keras.models import (
     FIXTURES,
     FRAMES,

@@ -81,3 +81,15 @@ def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_f
     )
     for target in ("portable", "cpu", "rocm", "directml", "onnxruntime", "tensorrt", "litert"):
         assert [code for code in codes(source, target) if code != "RR301"] == expected
+
+
+def test_a_mask_from_before_a_shortening_convolution_is_cut(tmp_path):
+    frames = tf_keras.Input([None, 2], name="frames")
+    shorter = tf_keras.layers.Conv1D(3, 2)(frames)
+    layer = tf_keras.layers.SimpleRNN(4, go_backwards=True)
+    model = randomised(tf_keras.Model(frames, [layer(shorter, mask=frames[:, :, 0] > 0), shorter]))
+    result = rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out", verify="require")
+    assert [finding.code for finding in result.findings] == ["RR302"]
+    convolved = tf_keras.Model(frames, shorter)(X)
+    expected = layer(convolved, mask=tf.constant(X[:, :4, 0] > 0))
+    assert_outputs(load(tmp_path / "out")(frames=X), [expected, convolved])

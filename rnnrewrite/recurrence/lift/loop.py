@@ -226,7 +226,7 @@ class _Loop:
 def _has_effects(body: Graph) -> bool:
     for graph in body.module.reachable([body.name]):
         ordered = (graph.nodes[name].op for name in graph.function.control_ret.values())
-        if any(name not in ("ReadVariableOp", "NoOp", *CALLS) for name in ordered):
+        if any(name not in ("Identity", "NoOp", "ReadVariableOp", *CALLS) for name in ordered):
             return True
     return False
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.formats.protos import messages
-from rnnrewrite.graph.emit import emitter_at, replace
+from rnnrewrite.graph.emit import dtype_of, emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import LOOPS, Module
@@ -19,9 +19,9 @@ from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
 from rnnrewrite.targets import GateOrder
-from rnnrewrite.verify import nchw_reference
-from rnnrewrite.verify.cudnn_reference import Array, Cudnn, fitted, reverse_valid_steps
-from rnnrewrite.verify.runner import CannotRun
+from rnnrewrite.verification import nchw_reference
+from rnnrewrite.verification.cudnn_reference import Array, Cudnn, fitted, reverse_valid_steps
+from rnnrewrite.verification.runner import CannotRun
 
 GUARD_MESSAGE = "does not correspond to right-padded sequences"
 
@@ -59,9 +59,10 @@ class Reference:
     def wants_longer(self) -> bool:
         return any(steps < _ENOUGH_STEPS for steps in self._most_steps.values())
 
-    def _note_steps(self, place: tuple[str, str], sizes: Sequence[int]) -> list[Array]:
+    def _note_steps(self, place: tuple[str, str], sizes: Sequence[int], *passed: Array) -> list[Array]:
+        """Returns what is `passed`: a node that nothing reads would be pruned."""
         self._most_steps[place] = max(self._most_steps.get(place, 0), sizes[0])
-        return []
+        return list(passed)
 
     def _call(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[int]
@@ -113,10 +114,12 @@ class Reference:
         sequence = next((node for node in lists if node is not None and node not in masks), None)
         if sequence is None:
             return
-        sizes = emitter_at(graph, sequence)(op("Shape", Leaf(graph.inputs(sequence)[0])))
+        emitter, (stacked, item_shape) = emitter_at(graph, sequence), graph.inputs(sequence)
         note = partial(self._note_steps, (graph.name, loop.name))
-        noted = emitter_at(graph, sequence)(self._call(note, [sizes], [BOOL])[0])
-        graph.set_inputs(sequence, [*sequence.input, f"^{noted.node}"])
+        (noted,) = self._call(
+            note, [emitter(op("Shape", Leaf(stacked))), item_shape], [dtype_of(graph, item_shape)]
+        )
+        graph.set_inputs(sequence, [stacked, emitter(noted), *graph.controls(sequence)])
         for node in masks:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]

@@ -6,7 +6,7 @@ import numpy as np
 
 from rnnrewrite.errors import InputError, brief
 from rnnrewrite.native_log import without_native_log
-from rnnrewrite.verify.runner import Arrays, CannotRun, InputSpec, Runner
+from rnnrewrite.verification.runner import Arrays, CannotRun, InputSpec, Runner
 
 
 def open_tflite(path: Path) -> Runner:

@@ -21,8 +21,8 @@ from rnnrewrite.formats.keras.model import Layer, Release
 from rnnrewrite.formats.keras.nest import Config, objects
 from rnnrewrite.formats.keras.reading import sniff
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verify.keras_inputs import input_specs, layer_input, precision_of
-from rnnrewrite.verify.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
+from rnnrewrite.verification.keras_inputs import input_specs, layer_input, precision_of
+from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 
 # Keras 3.16 and tf-keras 2.22 write these, and earlier releases refuse them even when they are off.
 _NEW_SWITCHES = ("input_axes", "output_axes", "quantization_config", "optional", "sliding_window", "use_gate")
@@ -79,7 +79,7 @@ def _read(path: Path, options: ReadOptions) -> KerasModel:
 def _as_written(writer: Release) -> Iterator[Any]:
     try:
         with neutral_keras(writer.generation) as keras, ExitStack() as stack:
-            from rnnrewrite.verify.keras_as_written import adjustments
+            from rnnrewrite.verification.keras_as_written import adjustments
 
             for adjustment in adjustments(keras, writer):
                 stack.enter_context(adjustment)
@@ -162,7 +162,7 @@ def _runner(
 ) -> Runner:
     import tensorflow as tf
 
-    from rnnrewrite.verify.keras_as_written import run_channels_first_under_xla
+    from rnnrewrite.verification.keras_as_written import run_channels_first_under_xla
 
     run_channels_first_under_xla(built)
     signature = [tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype)) for spec in specs.values()]

@@ -7,11 +7,11 @@ from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verify.compare import generated_calls, given_calls
-from rnnrewrite.verify.graph_runner import open_as_saved
-from rnnrewrite.verify.models import Side
-from rnnrewrite.verify.runner import CannotRun
-from rnnrewrite.verify.sample_file import Sample, SampleFile, read_samples, write_samples
+from rnnrewrite.verification.compare import generated_calls, given_calls
+from rnnrewrite.verification.graph_runner import open_as_saved
+from rnnrewrite.verification.models import Side
+from rnnrewrite.verification.runner import CannotRun
+from rnnrewrite.verification.sample_file import Sample, SampleFile, read_samples, write_samples
 
 
 def record(

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from rnnrewrite.errors import InputError, MismatchError, brief
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
-from rnnrewrite.verify.reference_graph import GUARD_MESSAGE
-from rnnrewrite.verify.runner import Arrays, CannotRun, InputSpec, Runner
-from rnnrewrite.verify.sample_file import SampleFile
-from rnnrewrite.verify.samples import TIERS, candidates
-from rnnrewrite.verify.tolerance import Tolerance, require_numbers, require_variety
+from rnnrewrite.verification.reference_graph import GUARD_MESSAGE
+from rnnrewrite.verification.runner import Arrays, CannotRun, InputSpec, Runner
+from rnnrewrite.verification.sample_file import SampleFile
+from rnnrewrite.verification.samples import TIERS, candidates
+from rnnrewrite.verification.tolerance import Tolerance, require_numbers, require_variety
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.errors import InputError, brief
-from rnnrewrite.verify.runner import Arrays, InputSpec, Runner
+from rnnrewrite.verification.runner import Arrays, InputSpec, Runner
 
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 _FATAL = 4

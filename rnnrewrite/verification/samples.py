@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnrewrite.verify.runner import Arrays, InputSpec
+from rnnrewrite.verification.runner import Arrays, InputSpec
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ TIERS = (
         for steps in (64, 256, 4096, 32768)
     ),
 )
-"""The later ones are for a model that shortens its input a lot, by pooling it or by cutting it into frames."""
+"""The later ones are for a model that shortens its input a lot, by pooling or by cutting it into frames."""
 
 _MOST_VALUES = 1 << 24
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import rnnrewrite
-from fixtures.make import export, randomised
+from fixtures.make import export, host, randomised
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import op
 from rnnrewrite.graph.values import INT32
@@ -107,3 +107,43 @@ def test_a_random_model_is_neither_verified_nor_a_mismatch(tmp_path):
         "differently from one run to the next"
         in rnnrewrite.convert(source, tmp_path / "out").verification.reason
     )
+
+
+def with_head(folder, head, seed, front=lambda x: x, shape=(None, None, 2)):
+    layer = keras.layers.GRU(3)
+    layer(front(tf.zeros([size or 800 for size in shape])))
+    randomised(layer).cell.recurrent_kernel.assign(normal(3, 9, seed=seed))
+    variables = [each.value for each in layer.variables]
+    return save_function(folder, lambda x: head(layer(front(x))), variables, x=list(shape))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head": lambda y: y + 2e4},
+        {"head": lambda y: y + np.float32([0, -1e9, -1e9])},
+        {"head": lambda y: y, "front": lambda x: tf.signal.frame(x, 160, 160, True), "shape": (None, None)},
+    ],
+    ids=["a large bias", "suppressed logits", "long frames"],
+)
+def test_another_recurrent_kernel_is_never_hidden(options, tmp_path):
+    source, same, other = (
+        with_head(tmp_path / f"{at}", seed=seed, **options) for at, seed in enumerate((1, 1, 2))
+    )
+    assert rnnrewrite.verify(source, same).status == "verified"
+    with pytest.raises(rnnrewrite.MismatchError):
+        rnnrewrite.verify(source, other)
+
+
+def test_one_label_for_every_input_proves_nothing(tmp_path):
+    source = with_head(tmp_path / "in", lambda y: tf.argmax(y + np.float32([9, 0, 0]), 1), seed=1)
+    assert "same for every input" in rnnrewrite.convert(source, tmp_path / "out").verification.reason
+
+
+def test_a_stateful_model_is_fed_its_own_batch_size_whatever_its_signature_allows(tmp_path):
+    layer = keras.layers.GRU(3, stateful=True)
+    layer(tf.zeros([6, 1, 2]))
+    variables = [each.value for each in (*randomised(layer).variables, *layer.states)]
+    with host("cuda"):
+        source = save_function(tmp_path / "in", layer, variables, x=[None, None, 2])
+    assert rnnrewrite.convert(source, tmp_path / "out", verify="require").verification.samples == 9

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rnnrewrite.verify.runner import Arrays, InputSpec, Runner
+from rnnrewrite.verification.runner import Arrays, InputSpec, Runner
 
 _IN, _OUT = "state_in_", "state_out_"
 

@@ -10,7 +10,7 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BFLOAT16, HALF, STRING, Node, attribute, numpy_type, read_shape
-from rnnrewrite.verify.runner import CannotRun, InputSpec
+from rnnrewrite.verification.runner import CannotRun, InputSpec
 
 _CARRIES_IDS = frozenset(
     """

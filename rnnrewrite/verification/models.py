@@ -12,14 +12,14 @@ from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions, VerifyOptions
 from rnnrewrite.results import Verification
-from rnnrewrite.verify.compare import compare, generated_calls
-from rnnrewrite.verify.graph_runner import needs_reference, open_as_saved, open_reference
-from rnnrewrite.verify.keras_runner import layer_pairs, open_keras
-from rnnrewrite.verify.onnx_runner import open_onnx
-from rnnrewrite.verify.runner import Arrays, CannotLoad, CannotRun, Runner
-from rnnrewrite.verify.sample_file import SampleFile, read_samples
-from rnnrewrite.verify.states import carrying_state, has_states, in_chunks, starting_afresh
-from rnnrewrite.verify.tflite_runner import open_tflite
+from rnnrewrite.verification.compare import compare, generated_calls
+from rnnrewrite.verification.graph_runner import needs_reference, open_as_saved, open_reference
+from rnnrewrite.verification.keras_runner import layer_pairs, open_keras
+from rnnrewrite.verification.onnx_runner import open_onnx
+from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
+from rnnrewrite.verification.sample_file import SampleFile, read_samples
+from rnnrewrite.verification.states import carrying_state, has_states, in_chunks, starting_afresh
+from rnnrewrite.verification.tflite_runner import open_tflite
 
 Runners: TypeAlias = dict[str, Runner]
 """By signature. A SavedModel with several meta graphs puts their tags in front."""
@@ -131,7 +131,7 @@ def _verify(
     try:
         candidates = result.open(as_reference=False)
     except CannotLoad as reason:
-        raise MismatchError(f"the source loads and the result does not: {reason}") from reason
+        raise MismatchError(f"the result does not load, so the source may be damaged: {reason}") from reason
 
     comparisons, unused = {}, samples
     for key, (reference, candidate) in _paired(references, candidates).items():

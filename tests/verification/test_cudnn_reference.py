@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fixtures.make import randomised
-from rnnrewrite.verify.cudnn_reference import Cudnn
+from rnnrewrite.verification.cudnn_reference import Cudnn
 from tests.support import MASKS, normal
 
 

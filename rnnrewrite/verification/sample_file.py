@@ -11,7 +11,7 @@ import numpy as np
 from rnnrewrite.errors import InputError, brief
 from rnnrewrite.formats.files import head
 from rnnrewrite.limits import MAX_EXPANDED_BYTES
-from rnnrewrite.verify.runner import Arrays, InputSpec
+from rnnrewrite.verification.runner import Arrays, InputSpec
 
 FORMAT_VERSION = 1
 _HEADER = ("rnnrewrite/version", "rnnrewrite/device", "rnnrewrite/signature")
@@ -40,7 +40,9 @@ class SampleFile:
         for name, value in sample.inputs.items():
             dtype = specs[name].dtype
             is_text = value.dtype == object
-            if is_text != (dtype == object) or (dtype.kind in "iub" and (value.astype(dtype) != value).any()):
+            if is_text != (dtype.kind == "O") or (
+                dtype.kind in "iub" and (value.astype(dtype) != value).any()
+            ):
                 raise InputError(
                     f"{self.path}: {name!r} holds {value.dtype} values, and the model takes {dtype}"
                 )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rnnrewrite.errors import MismatchError
 from rnnrewrite.options import VerifyOptions
-from rnnrewrite.verify.runner import Arrays, CannotRun
+from rnnrewrite.verification.runner import Arrays, CannotRun
 
 _DEFAULTS = {
     "float32": (1e-5, 1e-4, 2e-6),

@@ -1,4 +1,4 @@
-"""TFLite has few kernels for 16-bit floats, so a model computes in float32 between its inputs and outputs."""
+"""Has a model compute in float32 between its inputs and outputs, for runtimes without 16-bit kernels."""
 
 from typing import Any
 

@@ -17,9 +17,9 @@ from rnnrewrite.graph.prune import serving
 from rnnrewrite.graph.values import FLOAT_TYPES, attribute
 from rnnrewrite.graph.variables import VARIABLES
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verify.graph_inputs import input_specs, precision
-from rnnrewrite.verify.reference_graph import Reference
-from rnnrewrite.verify.runner import Arrays, CannotLoad, CannotRun, Runner
+from rnnrewrite.verification.graph_inputs import input_specs, precision
+from rnnrewrite.verification.reference_graph import Reference
+from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
 
 
 def open_reference(
