@@ -38,6 +38,11 @@ def is_invariant(body: Graph, position: int) -> bool:
     return body.source(result).node == signature.input_arg[position].name
 
 
+def _passed(caller: Graph, node: Node, position: int) -> Value:
+    """What a node passes for an argument of its function."""
+    return Value(caller, Tensor.parse(node.input[position + (node.op in BRANCHES)]))
+
+
 def _definitions(value: Value) -> list[Value]:
     """What an argument or the result of a call stands for."""
     graph, tensor = value
@@ -45,7 +50,7 @@ def _definitions(value: Value) -> list[Value]:
     if tensor.node in graph.arguments:
         position = graph.arguments[tensor.node]
         return [
-            Value(caller, caller.inputs(node)[position + (node.op in BRANCHES)])
+            _passed(caller, node, position)
             for caller, node in module.callers[graph.name]
             if node.op in (*CALLS, *BRANCHES, graph.name)
             or (node.op in LOOPS and is_invariant(body_of(caller, node), position))
@@ -86,26 +91,20 @@ class InputTracer:
 
     def __init__(self, is_input: Callable[[Node], bool] = lambda node: node.op == "Placeholder") -> None:
         self._is_input = is_input
-        self._roots: dict[Graph, dict[str, frozenset[str]]] = {}
-
-    def _local_roots(self, graph: Graph) -> dict[str, frozenset[str]]:
-        """The arguments and inputs behind each node."""
-        if graph not in self._roots:
-            roots = self._roots[graph] = {name: frozenset({name}) for name in graph.arguments}
-            for node in graph.ancestors(graph.nodes, control=False):
-                behind = [roots.get(tensor.node, frozenset()) for tensor in graph.inputs(node)]
-                roots[node.name] = frozenset({node.name} if self._is_input(node) else ()).union(*behind)
-        return self._roots[graph]
+        self._behind: dict[Graph, dict[str, frozenset[str]]] = {}
 
     def inputs_behind(self, value: Value) -> frozenset[str]:
-        graph = value.graph
-        roots = self._local_roots(graph)[value.tensor.node]
-        if not graph.function:
-            return roots
-        passed = (
-            Value(caller, caller.inputs(node)[graph.arguments[name] + (node.op in BRANCHES)])
-            for caller, node in graph.module.callers[graph.name]
-            for name in roots & graph.arguments.keys()
-            if node.op in (*CALLS, *BRANCHES, *LOOPS)
-        )
-        return roots.difference(graph.arguments).union(*map(self.inputs_behind, passed))
+        if value.graph not in self._behind:
+            self._behind[value.graph] = self._trace(value.graph)
+        return self._behind[value.graph][value.tensor.node]
+
+    def _trace(self, graph: Graph) -> dict[str, frozenset[str]]:
+        callers = [at for at in graph.module.callers[graph.name] if at[1].op in (*CALLS, *BRANCHES, *LOOPS)]
+        behind = {
+            name: frozenset[str]().union(*(self.inputs_behind(_passed(*at, position)) for at in callers))
+            for name, position in graph.arguments.items()
+        }
+        for node in graph.ancestors(graph.nodes, control=False):
+            own = frozenset({node.name} if self._is_input(node) else ())
+            behind[node.name] = own.union(*(behind.get(tensor.node, ()) for tensor in graph.inputs(node)))
+        return behind

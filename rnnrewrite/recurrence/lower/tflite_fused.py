@@ -8,6 +8,9 @@ from rnnrewrite.recurrence.marker import opaque
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
+MOST_FEATURES = 128
+"""XNNPACK does not run the op, so on wider inputs it is slower than even TensorFlow's own loop."""
+
 
 def can_fuse(recurrence: Recurrence, use: Use) -> bool:
     """The op has no mask, and states whose size is written in the file."""
