@@ -73,14 +73,7 @@ def convert(
     format = Format.of_output(Path(output))
     options = Options(
         format.targets[0] if target is None else Target.parse(target, "target"),
-        ReadOptions(
-            _path(weights),
-            split_names(inputs),
-            split_names(outputs),
-            _gate_order(gate_order),
-            custom_objects,
-            trust,
-        ),
+        _read_options(weights, inputs, outputs, gate_order, custom_objects, trust),
         ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state),
         _verify_options(verify, samples, atol, rtol),
         force,
@@ -165,14 +158,7 @@ def verify(
     from rnnrewrite.formats.detect import detect
     from rnnrewrite.verification.models import Side, Streaming, verify_models
 
-    read = ReadOptions(
-        _path(weights),
-        split_names(inputs),
-        split_names(outputs),
-        _gate_order(gate_order),
-        custom_objects,
-        trust,
-    )
+    read = _read_options(weights, inputs, outputs, gate_order, custom_objects, trust)
     options = _verify_options("auto", samples, atol, rtol)
     with _our_errors(source):
         sides = Side(detect(Path(source)).path, read, signature), Side(detect(Path(converted)).path, read)
@@ -195,7 +181,7 @@ def record(
     """For `rnnrewrite record`. Returns the number of calls recorded, and the kind of device that ran."""
     from rnnrewrite.verification.record import record
 
-    read = ReadOptions(_path(weights), split_names(inputs), split_names(outputs), None, custom_objects, trust)
+    read = _read_options(weights, inputs, outputs, None, custom_objects, trust)
     with _our_errors(model):
         file = record(
             Path(model), Path(output), read, signature=signature, samples=_path(samples), force=force
@@ -238,6 +224,18 @@ def _shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
         if not all(isinstance(size, int) and size > 0 for size in shape):
             raise InputError(f"the shape of {name!r} must hold whole numbers above zero, not {list(shape)}")
     return {name.removesuffix(":0"): tuple(shape) for name, shape in shapes.items()}
+
+
+def _read_options(
+    weights: StrPath | None,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    gate_order: str | None,
+    custom_objects: Mapping[str, Any] | str | None,
+    trust: bool,
+) -> ReadOptions:
+    names = split_names(inputs), split_names(outputs)
+    return ReadOptions(_path(weights), *names, _gate_order(gate_order), custom_objects, trust)
 
 
 def _verify_options(

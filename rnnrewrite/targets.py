@@ -35,6 +35,7 @@ class Target(Choice):
 
 EVERY_TARGET = frozenset(Target)
 TENSORFLOW_TARGETS = frozenset({Target.PORTABLE, Target.CPU, Target.ROCM, Target.DIRECTML})
+GPU_TARGETS = frozenset({Target.ROCM, Target.DIRECTML})
 ONNX_TARGETS = frozenset({Target.ONNXRUNTIME, Target.TENSORRT})
 
 

@@ -17,7 +17,15 @@ from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.inline import inline_calls
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import pruned
-from rnnrewrite.graph.values import Node, attribute, placeholder_node, read_shape, set_shapes, write_shape
+from rnnrewrite.graph.values import (
+    Node,
+    Shape,
+    attribute,
+    placeholder_node,
+    read_shape,
+    set_shapes,
+    write_shape,
+)
 from rnnrewrite.graph.variables import VARIABLES
 
 _TABLES = ("HashTableV2", "MutableHashTableV2")
@@ -96,22 +104,14 @@ def _load(
         return {node.name: np.asarray(variable_value(session, node)) for node in variables}
 
 
-def fix_input_shapes(frozen: Frozen, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
+def fix_input_shapes(frozen: Frozen, shapes: Mapping[str, Shape]) -> None:
     """A size of None is left, or made, dynamic."""
     graph = frozen.module.top
     for name, shape in shapes.items():
         if name not in frozen.inputs:
             raise InputError(f"--input-shape names {name!r}; the inputs are {', '.join(frozen.inputs)}")
         old = graph.shape(frozen.inputs[name])
-        along_time = frozen.time_axis
-        if old is not None and (
-            len(old) != len(shape)
-            or any(
-                size not in (None, new)
-                for axis, (size, new) in enumerate(zip(old, shape))
-                if axis != along_time
-            )
-        ):
+        if old is not None and not _fits(shape, old, frozen.time_axis):
             raise InputError(f"--input-shape {name}={list(shape)} does not fit the input's shape {list(old)}")
         node = graph.nodes[frozen.inputs[name].node]
         write_shape(node.attr["shape"].shape, shape)
@@ -122,3 +122,8 @@ def fix_input_shapes(frozen: Frozen, shapes: Mapping[str, tuple[int | None, ...]
             if node.op != "Placeholder":
                 node.attr.pop("_output_shapes", None)
     frozen.commit()
+
+
+def _fits(new: Shape, old: Shape, free_axis: int | None) -> bool:
+    sizes = (pair for axis, pair in enumerate(zip(new, old)) if axis != free_axis)
+    return len(new) == len(old) and all(fixed in (None, size) for size, fixed in sizes)

@@ -141,11 +141,8 @@ def _save(model: Any, frozen: Frozen, path: Path) -> None:
                     name=value.name, dims=array.shape, data_type=value.type.tensor_type.elem_type
                 )
                 tensor.data_location = onnx.TensorProto.EXTERNAL
-                for key, setting in {
-                    "location": data.name,
-                    "offset": file.tell(),
-                    "length": array.nbytes,
-                }.items():
+                place = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
+                for key, setting in place.items():
                     tensor.external_data.add(key=key, value=str(setting))
                 file.write(array.data)
                 model.graph.input.remove(value)

@@ -37,9 +37,8 @@ def expose_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
         return fix_input_shapes(frozen, shapes)
 
     frozen.time_axis, frozen.sequences = axis, tuple(sequences)
-    chunked = {name: (*shape[:axis], None, *shape[axis + 1 :]) for name, shape in sequences.items()} | dict(
-        shapes
-    )
+    chunked = {name: (*shape[:axis], None, *shape[axis + 1 :]) for name, shape in sequences.items()}
+    chunked |= shapes
     batch = next(shape[1 - axis] for name, shape in chunked.items() if name in sequences)
     for node, recurrence in fresh:
         first = len(top.inputs(node)) - len(recurrence.initial)

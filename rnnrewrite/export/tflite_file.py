@@ -73,10 +73,8 @@ class TfliteFile:
     def add_integers(self, graph: Any, name: bytes, values: Sequence[int]) -> int:
         index, buffer = self.add_tensor(graph, name, [len(values)]), schema.BufferT()
         buffer.data = np.array(values, "<i4").view(np.uint8)
-        graph.tensors[index].type, graph.tensors[index].buffer = (
-            schema.TensorType.INT32,
-            len(self.model.buffers),
-        )
+        graph.tensors[index].type = schema.TensorType.INT32
+        graph.tensors[index].buffer = len(self.model.buffers)
         self.model.buffers.append(buffer)
         return index
 

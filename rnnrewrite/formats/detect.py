@@ -1,5 +1,6 @@
 """Tells what a path holds by its content, since suffixes lie."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -69,7 +70,7 @@ def _detect(path: Path) -> Source:
 
 
 def _container(path: Path, start: bytes) -> Container:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    text = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if start.startswith((b"\x89HDF", b"PK")) or (text.startswith(b"{") and is_text(start)):
         return Container.KERAS
     if start[4:8] == b"TFL3":

@@ -29,9 +29,8 @@ def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
         what = "a model: neither a SavedModel, a Keras file, a frozen graph nor a checkpoint"
         meta_graph = messages.MetaGraphDef(graph_def=read_message(path, messages.GraphDef, what))
     module = checked(Module(meta_graph), path)
-    if prefix is None and (
-        fillers := [n.name for n in module.top.nodes.values() if n.op.startswith(_TABLE_FILLERS)]
-    ):
+    fillers = [node.name for node in module.top.nodes.values() if node.op.startswith(_TABLE_FILLERS)]
+    if prefix is None and fillers:
         meta_graph.collection_def["table_initializer"].node_list.value.extend(fillers)
     tf1_dropout.fix_fed_rates(module.top, kept={name.partition(":")[0] for name in options.inputs})
     try:

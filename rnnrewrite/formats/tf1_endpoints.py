@@ -72,14 +72,9 @@ def _cut_at(module: Module, inputs: list[Tensor]) -> None:
         placeholder = placeholder_node(
             graph.fresh_name(tensor.node), dtype_of(graph, tensor), graph.shape(tensor)
         )
-        if (
-            all(
-                other.node != tensor.node or not other.slot
-                for user in graph.users(tensor.node)
-                for other in graph.inputs(user)
-            )
-            and not tensor.slot
-        ):
+        read = {each for user in graph.users(tensor.node) for each in graph.inputs(user)}
+        # A placeholder has one output, so it keeps the node's name only if the others are unused.
+        if not any(each.slot for each in (tensor, *read) if each.node == tensor.node):
             graph.overwrite(graph.nodes[tensor.node], placeholder)
         else:
             graph.redirect(tensor, Tensor(graph.add(placeholder).name))

@@ -11,6 +11,7 @@ from rnnrewrite.graph.values import Node, attribute, read_array, write_array
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 
 _REARRANGING = ("Identity", "Reshape", "Squeeze", "StridedSlice", "Exit")
+_LAYERS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3", "While", "StatelessWhile")
 
 
 def for_inference(
@@ -118,19 +119,9 @@ def _keep_state_updates(module: Module) -> None:
         while value.op in _REARRANGING:
             crossed_loop |= value.op == "Exit"
             value = graph.nodes[graph.inputs(value)[0].node]
-        from_layer = crossed_loop or value.op in (
-            "CudnnRNN",
-            "CudnnRNNV2",
-            "CudnnRNNV3",
-            "While",
-            "StatelessWhile",
-        )
-        if (
-            from_layer
-            and variable.op in VARIABLES
-            and {variable.name, value.name} <= needed
-            and node.name not in needed
-        ):
+        from_layer = crossed_loop or value.op in _LAYERS
+        beside_outputs = {variable.name, value.name} <= needed and node.name not in needed
+        if from_layer and beside_outputs and variable.op in VARIABLES:
             updates.append(node.name)
     if updates:
         module.meta_graph.collection_def[STATE_UPDATES].node_list.value.extend(updates)

@@ -35,9 +35,8 @@ def lint_module(module: Module) -> None:
 def _dangling_reference(graph: Graph) -> str | None:
     known = graph.nodes.keys() | graph.arguments.keys()
     function = graph.function
-    if len(known) != len(function.node_def if function else graph.module.graph_def.node) + len(
-        graph.arguments
-    ):
+    listed = function.node_def if function else graph.module.graph_def.node
+    if len(known) != len(listed) + len(graph.arguments):
         return "two nodes share a name"
     for node in graph.nodes.values():
         for text in node.input:

@@ -43,9 +43,7 @@ def infer_shapes(module: Module) -> None:
     try:
         with imported(probe) as graph:
             module.top.inferred_shapes = {
-                Tensor(operation.name, slot): None
-                if output.shape.rank is None
-                else tuple(output.shape.as_list())
+                Tensor(operation.name, slot): None if output.shape.rank is None else tuple(output.shape)
                 for operation in graph.get_operations()
                 for slot, output in enumerate(operation.outputs)
             }

@@ -14,19 +14,10 @@ Node: TypeAlias = Any
 
 Shape: TypeAlias = tuple[int | None, ...]
 
-FLOAT, DOUBLE, INT32, STRING, INT64, BOOL, BFLOAT16, HALF, RESOURCE, VARIANT = (
-    1,
-    2,
-    3,
-    7,
-    9,
-    10,
-    14,
-    19,
-    20,
-    21,
-)
-INT8 = 6
+# TensorFlow's DataType numbers.
+FLOAT, DOUBLE, HALF, BFLOAT16 = 1, 2, 19, 14
+INT8, INT32, INT64 = 6, 3, 9
+STRING, BOOL, RESOURCE, VARIANT = 7, 10, 20, 21
 FLOAT_TYPES = frozenset({FLOAT, DOUBLE, BFLOAT16, HALF})
 
 _REFERENCE_OFFSET = 100

@@ -59,12 +59,12 @@ def examine(
     return journal.findings
 
 
-def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> bool:
-    """Edits the parts in place, and says whether anything changed."""
-    for round_number in range(_MAX_ROUNDS):
+def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> None:
+    """Edits the parts in place."""
+    for _ in range(_MAX_ROUNDS):
         passes = [(rule, part) for rule in RULES for part in parts if rule.applies(part, settings)]
         if not [rule for rule, part in passes if _run_pass(rule, part, settings, journal)]:
-            return round_number > 0
+            return
     raise RefusedError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
 
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from rnnrewrite.graph.module import Module
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, Target
+from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS, Target
 
 
 class GpuPin(Rule[Module]):
@@ -20,7 +20,7 @@ class GpuPin(Rule[Module]):
     code = "RR106"
     name = "gpu-pin"
     subject = Module
-    targets = EVERY_TARGET - {Target.ROCM, Target.DIRECTML}
+    targets = EVERY_TARGET - GPU_TARGETS
     error = "Cannot assign a device for operation ...: was explicitly assigned to /device:GPU:0"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:

@@ -3,9 +3,8 @@ from functools import partial
 
 from rnnrewrite.formats.keras import KerasMetadata, KerasModel
 from rnnrewrite.formats.keras.layout import emits_nchw, nchw_layers, to_channels_last
-from rnnrewrite.rules.nchw_op import GPU_TARGETS
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET
+from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS
 
 _PROBLEM = "Keras builds it with channels-first ops"
 
@@ -47,13 +46,9 @@ class KerasChannelsFirst(Rule[KerasModel | KerasMetadata]):
             if not emits_nchw(record.kind, record.config, record.input_rank, generation=2):
                 continue
             if record.kind == "BatchNormalization":
-                remedy, fix = (
-                    "have load_model build it unfused",
-                    partial(subject.configure, record, fused=False),
-                )
+                remedy = "have load_model build it unfused"
+                fix = partial(subject.configure, record, fused=False)
             else:
-                remedy, fix = (
-                    "have load_model run its saved functions",
-                    partial(subject.revive_from_trace, record),
-                )
+                remedy = "have load_model run its saved functions"
+                fix = partial(subject.revive_from_trace, record)
             yield Fault(record.owner, _PROBLEM, remedy, fix)

@@ -8,9 +8,9 @@ from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import INT32, Node, attribute
-from rnnrewrite.rules.nchw_op import GPU_TARGETS, channels_first_nodes, to_first, to_last
+from rnnrewrite.rules.nchw_op import channels_first_nodes, to_first, to_last
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import Target
+from rnnrewrite.targets import GPU_TARGETS, Target
 
 
 class NchwBiasAdd(Rule[Module]):

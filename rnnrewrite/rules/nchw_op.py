@@ -12,9 +12,7 @@ from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.values import Node, attribute
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, ONNX_TARGETS, Target
-
-GPU_TARGETS = frozenset({Target.ROCM, Target.DIRECTML})
+from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS, ONNX_TARGETS, Target
 
 
 @dataclass(frozen=True)
@@ -66,23 +64,16 @@ class NchwOp(Rule[Module]):
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
         for graph in module.active_graphs:
-            for node in channels_first_nodes(graph):
-                layout = attribute(node, "data_format")
-                layer, problem = (
-                    layer_of(graph, node, *graph.inputs(node)[1:2]),
-                    f"uses {node.op} in {layout}",
-                )
-                runs = settings.target in ONNX_TARGETS or (
-                    settings.target is Target.CPU and node.op.startswith("FusedBatchNorm")
-                )
-                if node.op in _ROLES and layout in _LAST:
-                    yield Fault(
-                        layer, problem, "becomes channels-last", partial(_fix, graph, node), harmless=runs
-                    )
-                else:
-                    yield Fault(
-                        layer, problem, "no channels-last form of it is known; export it channels-last"
-                    )
+            yield from (_fault(graph, node, settings.target) for node in channels_first_nodes(graph))
+
+
+def _fault(graph: Graph, node: Node, target: Target) -> Fault:
+    layout = attribute(node, "data_format")
+    layer, problem = layer_of(graph, node, *graph.inputs(node)[1:2]), f"uses {node.op} in {layout}"
+    if node.op not in _ROLES or layout not in _LAST:
+        return Fault(layer, problem, "no channels-last form of it is known; export it channels-last")
+    runs = target in ONNX_TARGETS or (target is Target.CPU and node.op.startswith("FusedBatchNorm"))
+    return Fault(layer, problem, "becomes channels-last", partial(_fix, graph, node), harmless=runs)
 
 
 def channels_first_nodes(graph: Graph) -> list[Node]:

@@ -54,9 +54,8 @@ class UnfittedMask(Rule[Module]):
         # A function that is handed its mask from Python is mended only along with a model that needs it.
         layer = cache(Stepping.layer)
         faulty = {layer(stepping) for stepping, _, _ in certain}
-        for stepping, mask, inputs in certain + [
-            found for found in possible if faulty and layer(found[0]) in faulty
-        ]:
+        along = [found for found in possible if faulty and layer(found[0]) in faulty]
+        for stepping, mask, inputs in certain + along:
             problem = "has a mask whose length is not tied to its input's"
             fix = partial(_fit, stepping, mask, inputs.tensor)
             yield Fault(layer(stepping), problem, "the mask is extended or cut to fit", fix)
@@ -79,6 +78,7 @@ def _may_differ(
     if steps is not None and own_steps is not None:
         yield steps != own_steps
         return
+    sequence = Value(graph, inputs.tensor)
     pending = [(Value(graph, _unreversed(stepping, mask)[0]), 0)]
     while pending:
         for origin, axis in mask_origins(*pending.pop()):
@@ -88,13 +88,21 @@ def _may_differ(
             elif origin.node is None:
                 yield None
             elif limit is not None:
-                # A length that is computed from values is anyone's guess. One read off a shape is not.
-                yield any(each.node is not None and measured(*each) is None for each in origins(limit))
+                for count in origins(limit):
+                    # A length that is computed from values is anyone's guess. One read off a shape is not.
+                    if (size := measured(*count)) is not None:
+                        yield _apart(Value(count.graph, size[0]), sequence, tracers)
+                    else:
+                        yield count.node is not None
             elif origin.op != "Slice":
-                sequence = Value(graph, inputs.tensor)
-                inputs_of, resizers_of = (tracer.inputs_behind for tracer in tracers)
-                unrelated = bool(inputs_of(origin)) and inputs_of(origin).isdisjoint(inputs_of(sequence))
-                yield unrelated or resizers_of(origin) != resizers_of(sequence)
+                yield _apart(origin, sequence, tracers)
+
+
+def _apart(value: Value, sequence: Value, tracers: tuple[InputTracer, InputTracer]) -> bool:
+    """Whether the two come from different inputs, or something has changed the length of only one."""
+    inputs_of, resizers_of = (tracer.inputs_behind for tracer in tracers)
+    unrelated = bool(inputs_of(value)) and inputs_of(value).isdisjoint(inputs_of(sequence))
+    return unrelated or resizers_of(value) != resizers_of(sequence)
 
 
 def _changes_length(node: Node) -> bool:

@@ -162,7 +162,8 @@ def _paired(references: Runners, candidates: Runners) -> dict[str, tuple[Runner 
     if not references:
         return {key: (None, candidate) for key, candidate in candidates.items()}
     if len(references) == len(candidates) == 1:
-        return {key: (reference, *candidates.values()) for key, reference in references.items()}  # type: ignore[misc]
+        (candidate,) = candidates.values()
+        return {key: (reference, candidate) for key, reference in references.items()}
     shared = {key: (references[key], candidates[key]) for key in references if key in candidates}
     if not shared:
         raise InputError(

@@ -33,10 +33,8 @@ def record(
             else:
                 graphs = read_graphs(source, options)
                 module, key = graphs.pick_signature(signature)
-                runner, device = (
-                    open_as_saved(graphs, module, [key], options, any_device=True)[key],
-                    _device(),
-                )
+                runner = open_as_saved(graphs, module, [key], options, any_device=True)[key]
+                device = _device()
             if given is not None and not given.fits(given.signature, runner.inputs):
                 raise InputError(f"{given.path}: the model takes {list(runner.inputs)}")
             calls = given_calls(runner.run, runner.inputs, given) if given else generated_calls(runner)

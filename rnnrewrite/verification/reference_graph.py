@@ -48,9 +48,8 @@ class Reference:
                 if outputs is not None:
                     replace(graph, node, dict(enumerate(outputs)))
             for node in graph.find("Assert"):
-                if any(mask.node in _behind(graph, node) for mask in masks.values()) and _is_guard(
-                    graph, node
-                ):
+                on_a_mask = any(mask.node in _behind(graph, node) for mask in masks.values())
+                if on_a_mask and _is_guard(graph, node):
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
             for loop in graph.find(*LOOPS):
                 self._watch_loop(graph, loop)

@@ -36,7 +36,6 @@ def test_any_two_formats_can_be_compared(plain, tmp_path):
 
 
 def test_tflite_can_be_compared(plain, tmp_path):
-    pytest.importorskip("ai_edge_litert")
     assert run("convert", plain, "-o", tmp_path / "modèle 1.tflite", "--verify", "off").exit_code == 0
     assert run("verify", FIXTURES / "rocm_gru", tmp_path / "modèle 1.tflite").exit_code == 0
 

@@ -10,7 +10,6 @@ from unittest import mock
 import h5py
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 import tf_keras
 
@@ -89,13 +88,6 @@ def unportable_ops(function, *inputs):
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     first = [node for node in nodes if "data_format" in node.attr and node.attr["data_format"].s[:2] == b"NC"]
     return {node.op for node in nodes if node.op.startswith("Cudnn")} | {node.op for node in first}
-
-
-def require_onnx():
-    try:
-        import onnx  # noqa: F401
-    except AttributeError as error:
-        pytest.skip(f"this onnx does not fit the ml_dtypes that this TensorFlow pins: {error}")
 
 
 def config_of(path):

@@ -61,7 +61,7 @@ def test_a_git_lfs_pointer_given_as_weights(tmp_path):
     (tmp_path / "weights.h5").write_text(
         "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
     )
-    with pytest.raises(InputError, match=r"weights\.h5: it is a Git LFS pointer"):
+    with pytest.raises(InputError, match=r"weights\.h5: a Git LFS pointer"):
         read(tmp_path / "model.json", tmp_path / "weights.h5").load_weights()
 
 

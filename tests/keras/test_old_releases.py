@@ -18,7 +18,6 @@ from tests.keras.models import (
     converted,
     edited,
     recorded,
-    require_onnx,
     rewritten,
     stock,
     unportable_ops,
@@ -65,7 +64,6 @@ def test_the_traced_model_answers_alike_and_trains(name, tmp_path):
 
 
 def test_onnx_keeps_the_order_of_the_outputs(tmp_path):
-    require_onnx()
     source = FIXTURES / "cudnn-2.2.4.h5"
     rnnrewrite.convert(source, tmp_path / "out.onnx", verify="require")
     session = onnxruntime.InferenceSession(str(tmp_path / "out.onnx"))

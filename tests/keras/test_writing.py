@@ -21,7 +21,6 @@ from tests.keras.models import (
     assert_same,
     converted,
     randomised,
-    require_onnx,
     saved,
     stock,
 )
@@ -179,7 +178,6 @@ def test_time_distributed_over_any_length_is_unwrapped_or_warned_of(tmp_path):
 
 
 def test_a_stateful_model_carries_its_state_through_onnx(tmp_path):
-    require_onnx()
     frames = keras.Input(batch_shape=(4, 5, 3), name="frames")
     model = randomised(keras.Model(frames, keras.layers.GRU(2, stateful=True)(frames)))
     rnnrewrite.convert(saved(model, tmp_path), tmp_path / "out.onnx", verify="require")

@@ -33,7 +33,8 @@ def test_missing_steps_count_as_masked_and_extra_ones_are_cut(library, cell, out
     source = save_function(
         tmp_path / "in", function, variables, x=[None, None, 2], width=tf.TensorSpec([None], tf.int32)
     )
-    with pytest.raises(tf.errors.InvalidArgumentError):
+    # The loop that fails cancels the others, and either may report first.
+    with pytest.raises((tf.errors.InvalidArgumentError, tf.errors.CancelledError)):
         load(source)(x=X, width=np.int32([4, 2, 1]))
 
     result = rnnrewrite.convert(source, tmp_path / output, verify="require")
@@ -83,13 +84,21 @@ def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_f
         assert [code for code in codes(source, target) if code != "RR301"] == expected
 
 
-def test_a_mask_from_before_a_shortening_convolution_is_cut(tmp_path):
+@pytest.mark.parametrize(
+    "mask_of",
+    [
+        lambda frames: frames[:, :, 0] > 0,
+        lambda frames: tf.sequence_mask(tf.math.count_nonzero(frames[:, :, 0] > 0, 1), tf.shape(frames)[1]),
+    ],
+    ids=["from values", "from lengths"],
+)
+def test_a_mask_from_before_a_shortening_convolution_is_cut(mask_of, tmp_path):
     frames = tf_keras.Input([None, 2], name="frames")
     shorter = tf_keras.layers.Conv1D(3, 2)(frames)
     layer = tf_keras.layers.SimpleRNN(4, go_backwards=True)
-    model = randomised(tf_keras.Model(frames, [layer(shorter, mask=frames[:, :, 0] > 0), shorter]))
+    model = randomised(tf_keras.Model(frames, [layer(shorter, mask=mask_of(frames)), shorter]))
     result = rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out", verify="require")
     assert [finding.code for finding in result.findings] == ["RR302"]
     convolved = tf_keras.Model(frames, shorter)(X)
-    expected = layer(convolved, mask=tf.constant(X[:, :4, 0] > 0))
+    expected = layer(convolved, mask=mask_of(tf.constant(X))[:, :4])
     assert_outputs(load(tmp_path / "out")(frames=X), [expected, convolved])

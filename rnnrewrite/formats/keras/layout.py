@@ -144,11 +144,8 @@ class _Relayout:
         if core.is_a("BatchNormalization", "Concatenate") and _axis(config, inner_rank) == 1:
             return rank if follows or emits_nchw(core.kind, config, inner_rank, 2) else None
         indifferent = core.is_a(*catalog.ELEMENTWISE, *catalog.MERGES) and not config.get("noise_shape")
-        indifferent = indifferent and activation_name(config.get("activation")) not in (
-            *_ACROSS_LAST_AXIS,
-            None,
-        )
-        return rank if follows and indifferent else None
+        pointwise = activation_name(config.get("activation")) not in (*_ACROSS_LAST_AXIS, None)
+        return rank if follows and indifferent and pointwise else None
 
     def _convert(self, call: Call, rank: int, following: Call | None) -> None:
         core, leading = _core(call.layer)

@@ -65,9 +65,7 @@ def _split(network: Network, call: Call, mask: Tensor, generation: int) -> list[
     for (side, part), start in zip(wrapper.parts.items(), (states[:middle], states[middle:])):
         if part not in network.layers:
             part.config["name"] = f"{wrapper.name}_{side.removesuffix('_layer')}"
-            part.config["trainable"] = wrapper.config.get("trainable", True) and part.config.get(
-                "trainable", True
-            )
+            part.config["trainable"] = all(each.config.get("trainable", True) for each in (wrapper, part))
         kwargs = call.kwargs | {"mask": mask} | ({"initial_state": start} if start else {})
         halves.append(network.insert(call, part, *call.args, **kwargs).call)
     forward, backward = halves

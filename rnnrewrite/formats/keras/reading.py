@@ -1,5 +1,6 @@
 """Opens a Keras file of any generation, told apart by content."""
 
+import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
+from rnnrewrite.formats.files import head
 from rnnrewrite.formats.keras import archive, catalog, hdf5
 from rnnrewrite.formats.keras.binding import bind_archive, bind_hdf5
 from rnnrewrite.formats.keras.cells import untangle_cudnn_weights
@@ -17,7 +19,6 @@ from rnnrewrite.formats.keras.order import as_listed, weights_of
 from rnnrewrite.formats.keras.parse import parse_model
 from rnnrewrite.limits import MAX_CONFIG_BYTES
 
-_LFS_POINTER = b"version https://git-lfs"
 _ASSUMED_KERAS_3 = "3.15.0"
 
 
@@ -49,17 +50,14 @@ def read(path: Path, weights: Path | None = None) -> KerasModel:
 
 
 def sniff(path: Path) -> Literal["hdf5", "archive", "json"]:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    if head.startswith(hdf5.MAGIC):
+    start = head(path)
+    if start.startswith(hdf5.MAGIC):
         return "hdf5"
-    if head.startswith(archive.MAGIC):
+    if start.startswith(archive.MAGIC):
         return "archive"
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         return "json"
-    if head.startswith(_LFS_POINTER):
-        raise InputError("it is a Git LFS pointer, not the file itself: run `git lfs pull`")
-    raise InputError("it is neither HDF5, a Keras archive nor JSON" if head else "it is empty")
+    raise InputError("it is neither HDF5, a Keras archive nor JSON")
 
 
 @contextmanager
@@ -68,9 +66,7 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except RnnRewriteError as error:
-        raise type(error)(f"{path}: {error}") from None
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        raise type(error)(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
     except Exception as error:
         cause = f"{type(error).__name__}: {brief(error)}"
         raise InputError(f"{path}: it is truncated, damaged or not a Keras file ({cause})") from error

@@ -199,6 +199,7 @@ class _Loop:
         else:
             weights = reading.weights(dtype)
         forward_order = unreversed(graph, sequence, 0)
+        backward = forward_order is not None
         return Recurrence(
             layer,
             reading.cell,
@@ -206,10 +207,8 @@ class _Loop:
             dtype,
             inputs=forward_order or Leaf(sequence, dtype),
             initial=tuple(Leaf(self.starts[at], dtype) for at in reading.states),
-            mask=None
-            if self.mask is None
-            else self._mask(self._sequence(self.mask), forward_order is not None),
-            backward=forward_order is not None,
+            mask=None if self.mask is None else self._mask(self._sequence(self.mask), backward),
+            backward=backward,
             emits_state=any(emission.every_step and emission.filler != "zeros" for emission in emissions),
         )
 

@@ -51,11 +51,8 @@ def _is_column(value: Value) -> bool:
     while (cast := value.graph.producer(value.tensor, "Cast")) is not None:
         value = Value(value.graph, value.graph.inputs(cast)[0])
     expansion = value.graph.producer(value.tensor, "ExpandDims")
-    by_structure = expansion is not None and value.graph.integers(value.graph.inputs(expansion)[1]) in (
-        [1],
-        [-1],
-    )
-    return by_structure or value.graph.size(value.tensor, -1) == 1
+    added = expansion and value.graph.integers(value.graph.inputs(expansion)[1])
+    return added in ([1], [-1]) or value.graph.size(value.tensor, -1) == 1
 
 
 def is_right_padded(mask: Value, axis: int = 0) -> bool:
