@@ -20,6 +20,7 @@ from benchmarks.models import Case
 from fixtures.make import export
 
 CONVERT = [sys.executable, "-m", "rnnrewrite", "convert", "--force"]
+TF2ONNX = [sys.executable, "-m", "tf2onnx.convert", "--saved-model"]
 
 # A child starts with its parent's peak, so a small process of its own does the measuring.
 PEAK = """
@@ -59,15 +60,7 @@ def measure_time(folder):
         gpu = export(Case(cell, True, 128).model(), folder / f"{cell}-gpu")
         loop = export(Case(cell, True, 128).model(use_cudnn=False), folder / f"{cell}-loop")
         jobs = {
-            "tf2onnx": process(
-                sys.executable,
-                "-m",
-                "tf2onnx.convert",
-                "--saved-model",
-                loop,
-                "--output",
-                folder / "peer.onnx",
-            ),
+            "tf2onnx": process(*TF2ONNX, loop, "--output", folder / "peer.onnx"),
             "to a SavedModel": process(*CONVERT, gpu, "-o", folder / "out"),
             "to ONNX": process(*CONVERT, gpu, "-o", folder / "out.onnx"),
             "to ONNX, from tf2onnx's own input": process(*CONVERT, loop, "-o", folder / "out.onnx"),
@@ -92,20 +85,29 @@ def measure_memory(folder):
 
 
 def measure_layers(folder):
-    for host, target in (("cuda", "portable"), ("cpu", "cpu")):
-        jobs = {}
-        for depth in (10, 100):
-            x = frames = keras.Input([None, 8], name="frames")
-            mask = keras.ops.any(keras.ops.not_equal(frames, 0), axis=-1)
-            for _ in range(depth):
-                x = keras.layers.LSTM(8, return_sequences=True)(x, mask=mask)
-            source = export(keras.Model(frames, x), folder / f"{host}{depth}", host)
-            jobs[depth] = partial(
-                rnnrewrite.convert, source, folder / "out", target=target, verify="off", force=True
-            )
-        times = in_turns(jobs)
-        kind = "cuDNN ops" if host == "cuda" else "generic loops"
-        yield f"100 layers against 10, {kind}: {times[100] / times[10]:.1f}× ({times[100]:.1f} s)"
+    def stack(depth, host):
+        x = frames = keras.Input([None, 8], name="frames")
+        mask = keras.ops.any(keras.ops.not_equal(frames, 0), axis=-1)
+        for _ in range(depth):
+            x = keras.layers.LSTM(8, return_sequences=True)(x, mask=mask)
+        return export(keras.Model(frames, x), folder / f"{host}{depth}", host)
+
+    def converting(sources, output, target):
+        options = {"target": target, "verify": "off", "force": True}
+        return lambda: [rnnrewrite.convert(source, folder / output, **options) for source in sources]
+
+    stacks = {host: (stack(10, host), stack(100, host)) for host in ("cuda", "cpu")}
+    for kind, host, output, target in (
+        ("cuDNN ops", "cuda", "out", "portable"),
+        ("generic loops", "cpu", "out", "cpu"),
+        ("cuDNN ops to ONNX, tf2onnx included", "cuda", "out.onnx", "onnxruntime"),
+    ):
+        # The small model runs ten times a turn, so that it too pays its share of garbage collection.
+        small, large = stacks[host]
+        times = in_turns(
+            {10: converting([small] * 10, output, target), 100: converting([large], output, target)}
+        )
+        yield f"100 layers against 10, {kind}: {10 * times[100] / times[10]:.1f}× ({times[100]:.1f} s)"
 
 
 def measure_steps(folder):

@@ -11,7 +11,7 @@ from rnnrewrite.export.frozen import Frozen
 from rnnrewrite.export.variables import bind_variables
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.protos import messages
-from rnnrewrite.formats.session import open_session, outside_effect, variable_value
+from rnnrewrite.formats.session import open_session, outside_effect, variable_values
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.inline import inline_calls
@@ -101,7 +101,7 @@ def _load(
             order = np.argsort(keys)
             frozen.tables[table.name] = keys[order], entries[order]
             table.attr["shared_name"].s = table.name.encode()
-        return {node.name: np.asarray(variable_value(session, node)) for node in variables}
+        return variable_values(session, variables)
 
 
 def fix_input_shapes(frozen: Frozen, shapes: Mapping[str, Shape]) -> None:

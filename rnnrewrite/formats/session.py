@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rnnrewrite.errors import InputError, brief
 from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.graph_model import GraphModel
@@ -95,6 +98,7 @@ def _fill_shadowed_variables(session: Any, model: GraphModel, module: Module) ->
 
     restore = Tensor.parse(module.meta_graph.saver_def.restore_op_name).node
     restored = {node.name for node in module.top.ancestors([restore])}
+    fills = []
     for graph in (whole.top for whole in model.modules):
         for initializer in graph.find("AssignVariableOp"):
             copy, value = graph.inputs(initializer)
@@ -104,14 +108,20 @@ def _fill_shadowed_variables(session: Any, model: GraphModel, module: Module) ->
                 with session.graph.as_default() as live:
                     source, handle = (live.get_tensor_by_name(f"{name}:0") for name in (copy.node, original))
                     saved = tf.raw_ops.ReadVariableOp(resource=source, dtype=initializer.attr["dtype"].type)
-                    session.run(tf.raw_ops.AssignVariableOp(resource=handle, value=saved))
+                    fills.append(tf.raw_ops.AssignVariableOp(resource=handle, value=saved))
+    session.run(fills)
 
 
-def variable_value(session: Any, node: Node) -> Any:
+def variable_values(session: Any, variables: list[Node]) -> dict[str, NDArray[Any]]:
+    """By node, in one run: each run costs as much as the whole graph is large."""
     import tensorflow as tf
 
-    with session.graph.as_default():
+    def read(node: Node) -> Any:
         tensor = session.graph.get_tensor_by_name(f"{node.name}:0")
-        if node.op == "VarHandleOp":
-            tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=node.attr["dtype"].type)
-    return session.run(tensor)
+        if node.op != "VarHandleOp":
+            return tensor
+        return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=node.attr["dtype"].type)
+
+    with session.graph.as_default():
+        values = session.run({node.name: read(node) for node in variables})
+    return {name: np.asarray(value) for name, value in values.items()}

@@ -55,7 +55,7 @@ def numpy_type(dtype: int) -> np.dtype[Any] | None:
 
 
 def data_type(array: NDArray[Any]) -> int:
-    return BFLOAT16 if array.dtype.name == "bfloat16" else _DATA_TYPES[array.dtype]
+    return _DATA_TYPES.get(array.dtype) or {"bfloat16": BFLOAT16}[array.dtype.name]
 
 
 def read_shape(proto: Any) -> Shape | None:

@@ -11,7 +11,7 @@ from rnnrewrite.errors import RnnRewriteError, brief
 from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import GraphModel
-from rnnrewrite.formats.session import open_session, outside_effect, variable_value
+from rnnrewrite.formats.session import open_session, outside_effect, variable_values
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import serving
 from rnnrewrite.graph.values import FLOAT_TYPES, attribute
@@ -105,10 +105,11 @@ def _call(loaded: Any, key: str, device: str | None, feed: Arrays) -> Arrays:
 
 def _require_finite_weights(module: Module, session: Any) -> None:
     top = module.top
-    for node in top.ancestors(tensor.node for tensor in module.exposed_tensors):
-        if node.op not in ("Const", *VARIABLES) or attribute(node, "dtype") not in FLOAT_TYPES:
-            continue
-        if node.op in VARIABLES and not np.isfinite(variable_value(session, node)).all():
+    read = top.ancestors(tensor.node for tensor in module.exposed_tensors)
+    weights = [node for node in read if attribute(node, "dtype") in FLOAT_TYPES]
+    values = variable_values(session, [node for node in weights if node.op in VARIABLES])
+    for node in weights:
+        if node.name in values and not np.isfinite(values[node.name]).all():
             raise CannotRun(f"variable {attribute(node, 'shared_name') or node.name!r} has non-finite values")
         # A constant infinity is a common way to write a mask, and a lone NaN to mark a missing value.
         constant = top.constant(top.output(node)) if node.op == "Const" else None
