@@ -65,7 +65,7 @@ class Frozen:
     def lower(self, lowering: Lowering) -> None:
         for graph, node, recurrence in markers(self.module):
             result = lowering(recurrence)
-            replace(graph, node, dict(enumerate([result.outputs, *result.final])), emitter_at(graph, node))
+            replace(graph, node, dict(enumerate(result.tensors)), emitter_at(graph, node))
         self.commit()
 
     def drop_control_edges(self) -> None:

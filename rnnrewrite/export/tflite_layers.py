@@ -13,7 +13,7 @@ from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import DOUBLE, Node, Shape, attribute
 from rnnrewrite.recurrence import Recurrence
 from rnnrewrite.recurrence.lower.tflite import Use, lower_to_builtins
-from rnnrewrite.recurrence.lower.tflite_fused import MOST_FEATURES, can_fuse, lower_to_fused_lstm
+from rnnrewrite.recurrence.lower.tflite_fused import lower_to_fused_lstm, pays_to_fuse
 from rnnrewrite.recurrence.marker import markers
 
 
@@ -28,11 +28,12 @@ def lower_layers(frozen: Frozen) -> None:
     frozen.commit()
     sizes = _sizes(frozen.module)
     for graph, node, recurrence in markers(frozen.module):
-        steps, batch, features = sizes[graph.name, node.name]
+        steps, batch, _ = sizes[graph.name, node.name]
         use = Use(steps, batch, sequence=_is_read(graph, graph.output(node)))
-        fuses = can_fuse(recurrence, use) and (features or 0) <= MOST_FEATURES
-        result = (lower_to_fused_lstm if fuses else lower_to_builtins)(recurrence, use)
-        replace(graph, node, dict(enumerate([result.outputs, *result.final])))
+        result = (lower_to_fused_lstm if pays_to_fuse(recurrence, use) else lower_to_builtins)(
+            recurrence, use
+        )
+        replace(graph, node, dict(enumerate(result.tensors)))
     frozen.commit()
 
 

@@ -1,10 +1,10 @@
 """The one value that every recurrent layer is lifted to, and that every target lowers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from enum import Enum
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr
@@ -89,6 +89,8 @@ class Recurrence:
     """A masked step emits the state that it holds, instead of zeros."""
     right_padded: bool = False
     """The graph proves that in each row the masked steps come last."""
+    features: int | None = None
+    """The width of the inputs, where the graph shows it. Only the choice among lowerings rests on it."""
 
     @cached_property
     def steps(self) -> Expr:
@@ -104,6 +106,28 @@ class Recurrence:
         assert self.mask is not None
         return fit_mask(self.mask, self.steps, self.batch)
 
+    @property
+    def operands(self) -> dict[str, Expr]:
+        """All its tensors by name. The initial states, h and c, come last."""
+        named = (
+            vars(self.weights) | {"inputs": self.inputs, "mask": self.mask} | dict(zip("hc", self.initial))
+        )
+        return {name: value for name, value in named.items() if value is not None}
+
+    def on(self, operands: Mapping[str, Expr]) -> "Recurrence":
+        """The same recurrence on other tensors."""
+        return replace(self, **tensor_fields(operands))
+
+
+def tensor_fields(operands: Mapping[str, Expr]) -> dict[str, Any]:
+    """The fields of a `Recurrence` that has these `operands`."""
+    return {
+        "weights": Weights(**{f.name: operands[f.name] for f in fields(Weights) if f.name in operands}),
+        "inputs": operands["inputs"],
+        "initial": tuple(operands[name] for name in "hc" if name in operands),
+        "mask": operands.get("mask"),
+    }
+
 
 def fit_mask(mask: Expr, steps: Expr, *other_sizes: ops.Size) -> Expr:
     """Cuts a time-major mask to `steps`, or extends it with masked steps."""
@@ -116,6 +140,10 @@ class Result:
     outputs: Expr
     """[steps, batch, width of h]"""
     final: tuple[Expr, ...]
+
+    @property
+    def tensors(self) -> list[Expr]:
+        return [self.outputs, *self.final]
 
 
 Lowering: TypeAlias = Callable[[Recurrence], Result]
@@ -130,6 +158,7 @@ class Lifted:
 
     cell: Cell
     dtype: int
+    features: int | None
     rewire: Callable[[Lowering], Rewiring]
     warnings: tuple[str, ...] = ()
 

@@ -5,7 +5,7 @@ The node is a PyFuncStateless because TensorFlow can import one with any inputs 
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from rnnrewrite.graph.expr import Expr, Leaf, Operation
@@ -13,7 +13,7 @@ from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.trace import Value
 from rnnrewrite.graph.values import BOOL, Node, attribute
-from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result, Weights
+from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result, tensor_fields
 from rnnrewrite.recurrence.activations import Activation
 from rnnrewrite.recurrence.lift.masks import is_right_padded
 
@@ -30,17 +30,16 @@ def describe(token: str) -> dict[str, Any] | None:
 
 
 def lower_to_marker(recurrence: Recurrence) -> Result:
-    operands = {field.name: getattr(recurrence.weights, field.name) for field in fields(Weights)}
-    operands |= {"inputs": recurrence.inputs, "mask": recurrence.mask, **dict(zip("hc", recurrence.initial))}
-    present = {name: value for name, value in operands.items() if value is not None}
+    operands = recurrence.operands
     description = {
-        "operands": list(present),
+        "operands": list(operands),
         "cell": asdict(recurrence.cell),
         "options": {
-            name: getattr(recurrence, name) for name in ("layer", "dtype", "backward", "emits_state")
+            name: getattr(recurrence, name)
+            for name in ("layer", "dtype", "backward", "emits_state", "features")
         },
     }
-    node = opaque(description, list(present.values()), [recurrence.dtype] * (1 + len(recurrence.initial)))
+    node = opaque(description, list(operands.values()), [recurrence.dtype] * (1 + len(recurrence.initial)))
     return Result(node[0], tuple(node[1 + position] for position in range(len(recurrence.initial))))
 
 
@@ -59,10 +58,7 @@ def _lift(graph: Graph, node: Node, description: dict[str, Any]) -> Recurrence:
     activations = {role: Activation(**cell[role]) for role in ("gate", "candidate", "squash")}
     return Recurrence(
         cell=Cell(**cell | activations | {"kind": Kind(cell["kind"])}),
-        weights=Weights(**{f.name: operands[f.name] for f in fields(Weights) if f.name in operands}),
-        inputs=operands["inputs"],
-        initial=tuple(operands[name] for name in "hc" if name in operands),
-        mask=operands.get("mask"),
         right_padded="mask" in tensors and is_right_padded(Value(graph, tensors["mask"])),
+        **tensor_fields(operands),
         **description["options"],
     )

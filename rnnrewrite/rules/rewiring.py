@@ -4,7 +4,7 @@ from rnnrewrite.graph.emit import emitter_at, replace
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.values import Node
 from rnnrewrite.recurrence import Lifted, Lowering
-from rnnrewrite.recurrence.lower.fused_cpu import lower_for_cpu, pays_to_fuse
+from rnnrewrite.recurrence.lower.cpu import lower_for_cpu, pays_to_fuse
 from rnnrewrite.recurrence.lower.onnx import why_not_native
 from rnnrewrite.recurrence.lower.plain import lower_to_loop
 from rnnrewrite.recurrence.marker import lower_to_marker
@@ -22,7 +22,7 @@ def remedy(lifted: Lifted, target: Target) -> str:
         return f"becomes a loop, since {reason}" if reason else f"becomes ONNX's {lifted.cell.kind.value} op"
     if target is Target.LITERT:
         return "becomes builtin TFLite ops"
-    if target is Target.CPU and pays_to_fuse(lifted.cell, lifted.dtype):
+    if target is Target.CPU and pays_to_fuse(lifted.cell, lifted.dtype, lifted.features):
         return "becomes the fused CPU kernel BlockLSTM"
     return "becomes a loop of plain TensorFlow ops"
 

@@ -7,7 +7,7 @@ from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.loop import lift_loop
 from rnnrewrite.recurrence.lift.stepping import Stepping
-from rnnrewrite.recurrence.lower.fused_cpu import pays_to_fuse
+from rnnrewrite.recurrence.lower.cpu import TUNED
 from rnnrewrite.recurrence.lower.onnx import why_not_native
 from rnnrewrite.rules.rewiring import lower_in_place, remedy
 from rnnrewrite.rules.rule import Fault, Rule, Settings
@@ -70,7 +70,7 @@ def _stays(layer: str, reason: str) -> Fault:
 def _fault(stepping: Stepping, settings: Settings) -> Fault | None:
     layer, target = stepping.layer(), settings.target
     try:
-        lifted, already_hoisted = lift_loop(stepping, layer)
+        lifted = lift_loop(stepping, layer)
     except NotLiftable as reason:
         if settings.expose_state:
             return Fault(layer, _PROBLEM, f"its state cannot be exposed, since {reason}")
@@ -78,7 +78,7 @@ def _fault(stepping: Stepping, settings: Settings) -> Fault | None:
     if not settings.expose_state:
         if target in ONNX_TARGETS and (obstacle := why_not_native(lifted.cell, lifted.dtype, target)):
             return _stays(layer, obstacle)
-        if target is Target.CPU and already_hoisted and not pays_to_fuse(lifted.cell, lifted.dtype):
+        if target is Target.CPU and TUNED in stepping.node.attr:
             return None
     fix = partial(lower_in_place, stepping.graph, stepping.node, lifted, settings)
     return Fault(layer, _PROBLEM, remedy(lifted, target), fix)

@@ -187,12 +187,12 @@ class TestFixedSizes:
         assert ("WHILE" in builtins(path)) == (steps > 1)
         masked.check(runner(path, resolver), x=normal(3, steps, 3), mask=normal(3, steps) > -0.5)
 
-    def test_sizes_fixed_in_the_source_and_only_the_standard_cell_is_fused(self, tmp_path):
+    def test_sizes_fixed_in_the_source_and_only_a_narrow_standard_cell_is_fused(self, tmp_path):
         x = frames(2, 7)
-        cells = [layers.LSTM(4), layers.LSTM(5, activation="relu")]
+        cells = [layers.LSTM(4), layers.LSTM(5, activation="relu"), layers.LSTM(129)]
         case = Case(model_of(x, [cell(x) for cell in cells]), tmp_path, "cpu")
         path = converted(case.source)
-        assert builtins(path).count(FUSED) == builtins(path).count("WHILE") == 1
+        assert (builtins(path).count(FUSED), builtins(path).count("WHILE")) == (1, 2)
         assert varying_tensors(path) == []
         run = load(path)
         for seed in range(2):

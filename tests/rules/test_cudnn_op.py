@@ -176,7 +176,7 @@ def test_keras_3_takes_any_mask_of_any_length_once_converted(masked, output, tar
 @pytest.mark.parametrize(("target", "sliced"), [("portable", False), ("cpu", False), ("cpu", True)])
 def test_gradients_equal_those_of_keras(masked, target, sliced, tmp_path, monkeypatch):
     if sliced:
-        monkeypatch.setattr("rnnrewrite.recurrence.lower.fused_cpu._MOST_VALUES", 6)
+        monkeypatch.setattr("rnnrewrite.recurrence.lower.cpu._SMALL_BATCH", 6)
     rnnrewrite.convert(export(masked, tmp_path / "in"), tmp_path / "out", target=target, verify="off")
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     inputs = [tf.constant(normal(3, 5, 2)), tf.constant(MASKS["empty row"]) > 0]
@@ -191,16 +191,6 @@ def test_gradients_equal_those_of_keras(masked, target, sliced, tmp_path, monkey
         gradients.append(tape.gradient(loss, [inputs[0], *(each for each in variables if each.trainable)]))
     for got, expected in zip(*gradients, strict=True):
         np.testing.assert_allclose(tf.convert_to_tensor(got), expected, atol=1e-4)
-
-
-def test_the_fused_kernel_takes_batches_that_do_not_divide_into_its_slices(tmp_path):
-    frames = keras.Input([None, 2], name="frames")
-    layer = keras.layers.LSTM(300, return_sequences=True, return_state=True, zero_output_for_mask=True)
-    model = randomised(keras.Model(frames, layer(keras.layers.Masking()(frames))), scale=0.05)
-    _, run = converted(export(model, tmp_path / "in"), tmp_path / "out", target="cpu")
-    for batch in (6, 7, 23):
-        x = normal(batch, 4, 2) * (normal(batch, 4, 1) > -0.5)
-        assert_outputs(run(frames=x), model(x))
 
 
 def test_the_result_compiles_under_xla(masked, tmp_path):

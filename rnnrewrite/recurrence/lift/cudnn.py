@@ -52,6 +52,7 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
     weights = unpack(Buffer(graph, params, dtype), layout, order)
     timeline = _timeline(graph, node, mask)
     cell, count = layout.cell, layout.layers * layout.directions
+    features = layout.features if isinstance(layout.features, int) else None
 
     def unstacked(states: Tensor, width: int) -> list[Expr]:
         # A batch-major op reads the same memory as [layers, batch, width], without transposing it.
@@ -72,6 +73,7 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
                     Recurrence(
                         layer, cell, weights[depth, direction], dtype, sequence, next(initial), timeline.mask,
                         backward=timeline.backward != bool(direction),
+                        features=layout.directions * cell.state_widths[0] if depth else features,
                     )
                 )
                 for direction in range(layout.directions)
@@ -92,7 +94,7 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
             sequence = op("ReverseSequence", sequence, lengths, seq_dim=axis, batch_dim=1 - axis)
         return [*restored, (node, {0: sequence, **outputs})]
 
-    return Lifted(cell, dtype, rewire, warnings)
+    return Lifted(cell, dtype, features, rewire, warnings)
 
 
 def _layout(graph: Graph, node: Node) -> Layout:

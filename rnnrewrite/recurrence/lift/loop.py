@@ -38,8 +38,7 @@ class _Emission:
     every_step: bool
 
 
-def lift_loop(stepping: Stepping, layer: str) -> tuple[Lifted, bool]:
-    """Also says whether the input's product with the kernel is already taken outside the loop."""
+def lift_loop(stepping: Stepping, layer: str) -> Lifted:
     loop = _Loop(stepping)
     reading = loop.read()
     emissions = loop.emissions(reading)
@@ -57,7 +56,7 @@ def lift_loop(stepping: Stepping, layer: str) -> tuple[Lifted, bool]:
                 stacks.append((emission.node, {0: value if emission.every_step else ops.expand(value, 0)}))
         return [*stacks, (stepping.node, outputs | loop.passed_on())]
 
-    return Lifted(reading.cell, recurrence.dtype, rewire), reading.projected_outside
+    return Lifted(reading.cell, recurrence.dtype, recurrence.features, rewire)
 
 
 def _emitted(recurrence: Recurrence, result: Result, emission: _Emission) -> Expr:
@@ -210,6 +209,7 @@ class _Loop:
             mask=None if self.mask is None else self._mask(self._sequence(self.mask), backward),
             backward=backward,
             emits_state=any(emission.every_step and emission.filler != "zeros" for emission in emissions),
+            features=graph.size(sequence, 2),
         )
 
     def _mask(self, tensor: Tensor, backward: bool) -> Expr:

@@ -1,7 +1,7 @@
 """Each adapter lets a lowering ignore one feature, by rewriting the recurrence without it."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import wraps
 
 from rnnrewrite.graph import ops
@@ -23,15 +23,9 @@ def in_single_precision(recurrence: Recurrence, lower: Lowering) -> Result:
     """cuDNN computes 16-bit types in float32, and CPUs are much faster at it."""
     if recurrence.dtype not in (HALF, BFLOAT16):
         return lower(recurrence)
-    weights = {field.name: getattr(recurrence.weights, field.name) for field in fields(Weights)}
-    widened = replace(
-        recurrence,
-        dtype=FLOAT,
-        weights=Weights(**{name: ops.cast(value, FLOAT) for name, value in weights.items() if value}),
-        inputs=ops.cast(recurrence.inputs, FLOAT),
-        initial=tuple(ops.cast(state, FLOAT) for state in recurrence.initial),
-    )
-    result = lower(widened)
+    operands = recurrence.operands
+    wide = {name: ops.cast(value, FLOAT) for name, value in operands.items() if name != "mask"}
+    result = lower(replace(recurrence.on(operands | wide), dtype=FLOAT))
     final = tuple(ops.cast(state, recurrence.dtype) for state in result.final)
     return Result(ops.cast(result.outputs, recurrence.dtype), final)
 

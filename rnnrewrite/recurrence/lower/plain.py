@@ -1,5 +1,7 @@
 """A loop of plain TensorFlow ops. It needs no special kernel, has a gradient and compiles under XLA."""
 
+from functools import partial
+
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, loop, op
 from rnnrewrite.graph.values import BOOL
@@ -8,9 +10,12 @@ from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precisi
 from rnnrewrite.recurrence.lower.step import projected_inputs, step
 
 
-@in_single_precision
-@forward_only
-def lower_to_loop(recurrence: Recurrence) -> Result:
+def lower_to_loop(recurrence: Recurrence, **attrs: bool) -> Result:
+    """`attrs` are set on the `While` node."""
+    return in_single_precision(forward_only(partial(_loop, attrs=attrs)))(recurrence)
+
+
+def _loop(recurrence: Recurrence, attrs: dict[str, bool]) -> Result:
     cell, dtype = recurrence.cell, recurrence.dtype
     output_shape = ops.vector(recurrence.batch, cell.state_widths[0])
     inputs = op("TensorListFromTensor", projected_inputs(recurrence), [-1, cell.width])
@@ -40,6 +45,7 @@ def lower_to_loop(recurrence: Recurrence) -> Result:
         body,
         parallel_iterations=overlap,
         _lower_using_switch_merge=True,
+        **attrs,
     )
     outputs: Expr = op("TensorListStack", collected, output_shape, element_dtype=dtype)
     if valid and not recurrence.emits_state:

@@ -8,14 +8,17 @@ from rnnrewrite.recurrence.marker import opaque
 
 FUSED_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 
-MOST_FEATURES = 128
-"""XNNPACK does not run the op, so on wider inputs it is slower than even TensorFlow's own loop."""
+_WIDEST = 128
+"""XNNPACK does not run the op, so with more units or features it is slower than even TensorFlow's loop."""
 
 
-def can_fuse(recurrence: Recurrence, use: Use) -> bool:
+def pays_to_fuse(recurrence: Recurrence, use: Use) -> bool:
     """The op has no mask, and states whose size is written in the file."""
-    standard = recurrence.cell == Cell(Kind.LSTM, recurrence.cell.units)
-    return standard and recurrence.mask is None and bool(use.steps and use.batch)
+    cell = recurrence.cell
+    is_exact = (
+        cell == Cell(Kind.LSTM, cell.units) and recurrence.mask is None and bool(use.steps and use.batch)
+    )
+    return is_exact and max(cell.units, recurrence.features or 0) <= _WIDEST
 
 
 def lower_to_fused_lstm(recurrence: Recurrence, use: Use) -> Result:
