@@ -10,6 +10,13 @@ from fixtures.make import export, randomised
 from tests.support import assert_outputs, normal, ops_of
 
 
+def differentiated(function, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        outputs = function(x)
+    return outputs, tape.gradient(outputs, x)
+
+
 @pytest.mark.parametrize(
     ("cell", "units", "features", "kernels", "loops"),
     [
@@ -33,8 +40,6 @@ def test_each_form_takes_any_batch_and_trains(cell, units, features, kernels, lo
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     for batch in (6, 7, 29):
         x = tf.constant(normal(batch, 4, features))
-        with tf.GradientTape(persistent=True) as tape:
-            tape.watch(x)
-            got, expected = loaded.serve(x), model(x)
+        (got, gradient), (expected, expected_gradient) = (differentiated(f, x) for f in (loaded.serve, model))
         assert_outputs({name: value.numpy() for name, value in got.items()}, expected)
-        np.testing.assert_allclose(tape.gradient(got, x), tape.gradient(expected, x), atol=1e-4)
+        np.testing.assert_allclose(gradient, expected_gradient, atol=1e-4)
