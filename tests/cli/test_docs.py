@@ -9,6 +9,9 @@ from rnnrewrite.cli import commands
 from tests.support import ROOT
 from tests.support.cli import quick_model, run
 
+README = "../README.md"
+PAGES = [page for folder in (".", "docs", "rules") for page in (ROOT / folder).glob("*.md")]
+
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
@@ -20,12 +23,40 @@ def test_the_generated_pages_are_current():
 
 
 def test_the_commands_in_the_docs_parse():
-    scripts = [block for page in ("ci.md", "batches.md", "limits.md") for block in blocks(page, "sh")]
+    scripts = [block for page in PAGES for block in blocks(page, "sh")]
     lines = [line for script in scripts for line in script.splitlines() if line.startswith("rnnrewrite ")]
     assert len(lines) > 5
     for line in lines:
         name, *arguments = shlex.split(line.partition(" > ")[0], comments=True)[1:]
         assert commands.commands[name].make_context(name, arguments).params
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((.+?)\)", page.read_text("utf-8"))]
+    assert len(links) > 50
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), (page, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (
+                page,
+                link,
+            )
+
+
+def test_the_readme_shows_what_its_commands_do(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+    convert, test = (script.rpartition(" && ")[2] for script in blocks(README, "sh")[:2])
+    assert (ROOT / ".ci" / "run").read_text("utf-8").endswith(test)
+
+    printed, (shown,) = run(*shlex.split(convert)[1:]).stdout, blocks(README, "text")
+    assert printed.rpartition(" error ")[0] == shown.rpartition(" error ")[0] != ""
+
+    exec(*blocks(README, "python"), {})
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-5
 
 
 def test_the_workflow_step_and_the_hook_fail_on_a_finding(tmp_path, monkeypatch):
