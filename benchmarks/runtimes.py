@@ -1,5 +1,6 @@
 """Each contestant as a function from a batch of frames to the output, and the race between them."""
 
+import random
 import statistics
 import sys
 import time
@@ -54,8 +55,10 @@ def race(contestants, frames, seconds, least_turns=5):
     for name, answer in answers.items():
         np.testing.assert_allclose(answer, next(iter(answers.values())), atol=1e-4, err_msg=name)
     times, deadline = {name: [] for name in contestants}, time.perf_counter() + seconds
+    order = random.Random(0)
     while time.perf_counter() < deadline or min(map(len, times.values())) < least_turns:
-        for name, run in contestants.items():
+        # Each finds the caches and threads as the one before left them, so the order must vary.
+        for name, run in order.sample(list(contestants.items()), len(contestants)):
             start = time.perf_counter()
             run(frames)
             times[name].append(time.perf_counter() - start)

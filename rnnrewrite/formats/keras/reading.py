@@ -108,7 +108,7 @@ def _require_sound_layers(model: KerasModel) -> None:
         if layer.role == "builtin" and not layer.network:
             catalog.slots(layer.kind, layer.config)
         if layer.is_a(*catalog.RECURRENT - {"RNN"}) and not isinstance(layer.config.get("units"), int):
-            raise InputError(f"layer {layer.name!r} does not say how many units it has")
+            raise InputError(f"layer {layer.name!r} does not give its units as an integer")
     masked_layers(model)
 
 

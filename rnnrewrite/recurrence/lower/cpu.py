@@ -7,7 +7,7 @@ from rnnrewrite.graph.values import DOUBLE
 from rnnrewrite.recurrence import Cell, Kind, Lowering, Recurrence, Result
 from rnnrewrite.recurrence.lower.batching import either, in_slices
 from rnnrewrite.recurrence.lower.block_lstm import lower_to_block_lstm
-from rnnrewrite.recurrence.lower.plain import lower_to_loop
+from rnnrewrite.recurrence.lower.plain import hoists_at_any_batch, lower_to_loop
 
 TUNED = "_rnnrewrite_tuned"
 """An attribute of the loops chosen here, which a second conversion leaves alone."""
@@ -37,19 +37,21 @@ def _weight_count(cell: Cell, features: int | None) -> int:
 def lower_for_cpu(recurrence: Recurrence) -> Result:
     cell, features = recurrence.cell, recurrence.features
     rows, fuses = max(_SMALL_BATCH // cell.units, 1), pays_to_fuse(cell, recurrence.dtype, features)
-    small: Lowering = lower_to_block_lstm if fuses else _loop
+    hoists = hoists_at_any_batch(recurrence)
+    loop_for_few_rows: Lowering = _loop if hoists else partial(_loop, small_batch=True)
+    small = lower_to_block_lstm if fuses else loop_for_few_rows
     large: Lowering = _loop
     if fuses and _weight_count(cell, features) <= _MOST_SLICED_WEIGHTS:
         large = partial(in_slices, lower=lower_to_block_lstm, most_rows=rows)
-    elif cell.units >= max(_LEAST_HALVED_UNITS, features or 0):  # Otherwise the hoisted product dominates.
+    elif hoists and cell.units >= max(_LEAST_HALVED_UNITS, features or 0):  # Wider inputs dominate the time.
         large = _in_halves
     if small is large:
         return _loop(recurrence)
     return either(recurrence, op("LessEqual", recurrence.batch, rows), small, large)
 
 
-def _loop(recurrence: Recurrence) -> Result:
-    return lower_to_loop(recurrence, **{TUNED: True})
+def _loop(recurrence: Recurrence, small_batch: bool = False) -> Result:
+    return lower_to_loop(recurrence, small_batch, **{TUNED: True})
 
 
 def _in_halves(recurrence: Recurrence) -> Result:

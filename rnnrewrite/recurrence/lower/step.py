@@ -7,20 +7,25 @@ from rnnrewrite.graph.expr import Expr, op
 from rnnrewrite.recurrence import Kind, Recurrence
 
 
+def projected(recurrence: Recurrence, rows: Expr) -> Expr:
+    """x·W + b"""
+    weights, width = recurrence.weights, recurrence.cell.width
+    return op("BiasAdd", rows @ ops.shaped(weights.kernel, None, width), ops.shaped(weights.bias, width))
+
+
 def projected_inputs(recurrence: Recurrence) -> Expr:
-    """x·W + b for all steps at once: one large product is far cheaper than one per step."""
-    weights = recurrence.weights
-    rows = ops.reshape(ops.shaped(recurrence.inputs, None, None, None), -1, ops.size(weights.kernel, 0))
-    projected = op("BiasAdd", rows @ weights.kernel, weights.bias)
-    return ops.reshape(projected, recurrence.steps, recurrence.batch, recurrence.cell.width)
+    """For all steps at once: one large product is far cheaper than one per step."""
+    features = ops.size(recurrence.weights.kernel, 0)
+    rows = ops.reshape(ops.shaped(recurrence.inputs, None, None, None), -1, features)
+    return ops.reshape(projected(recurrence, rows), recurrence.steps, recurrence.batch, recurrence.cell.width)
 
 
-def step(recurrence: Recurrence, projected: Expr, states: Sequence[Expr]) -> list[Expr]:
-    """The next states, from one step of `projected_inputs`."""
+def step(recurrence: Recurrence, x: Expr, states: Sequence[Expr]) -> list[Expr]:
+    """The next states, from one step's `projected` input."""
     cell, weights, h = recurrence.cell, recurrence.weights, states[0]
     if cell.kind is Kind.GRU:
-        return [_gru_step(recurrence, projected, h)]
-    gates = projected + h @ ops.shaped(weights.recurrent_kernel, cell.state_widths[0], cell.width)
+        return [_gru_step(recurrence, x, h)]
+    gates = x + h @ ops.shaped(weights.recurrent_kernel, cell.state_widths[0], cell.width)
     if cell.kind is Kind.RNN:
         return [cell.candidate(gates)]
     i, f, g, o = ops.split(gates, 4, 1)
@@ -29,14 +34,14 @@ def step(recurrence: Recurrence, projected: Expr, states: Sequence[Expr]) -> lis
     return [h if weights.projection is None else h @ weights.projection, c]
 
 
-def _gru_step(recurrence: Recurrence, projected: Expr, h: Expr) -> Expr:
+def _gru_step(recurrence: Recurrence, x: Expr, h: Expr) -> Expr:
     cell, weights, units = recurrence.cell, recurrence.weights, recurrence.cell.units
 
     def kernel(first: int, gates: int) -> Expr:
         columns = ops.part(weights.recurrent_kernel, 1, first * units, gates * units, rank=2)
         return ops.shaped(weights.recurrent_kernel if gates == 3 else columns, units, gates * units)
 
-    x_z, x_r, x_n = ops.split(projected, 3, 1)
+    x_z, x_r, x_n = ops.split(x, 3, 1)
     if weights.recurrent_bias is not None:
         h_z, h_r, h_n = ops.split(h @ kernel(0, 3), 3, 1)
         recurrent = cell.gate(x_r + h_r) * (h_n + ops.shaped(weights.recurrent_bias, units))
