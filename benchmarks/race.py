@@ -97,7 +97,7 @@ def speed_ups(case, batches, columns, seconds):
 @click.option("--units", "widths", type=int, multiple=True, default=[128, 512])
 @click.option("--batch", "batches", type=int, multiple=True, default=[1, 32])
 @click.option("--column", "columns", type=click.Choice(list(COLUMNS)), multiple=True, default=list(COLUMNS))
-@click.option("--seconds", default=3.0, help="How long each row is raced.")
+@click.option("--seconds", default=6.0, help="How long each row is raced.")
 @click.option("--plot", "plot_path", type=click.Path(path_type=Path))
 def main(cells, maskings, widths, batches, columns, seconds, plot_path):
     rows = {}

@@ -49,7 +49,7 @@ def openvino(path):
     return lambda frames: compiled([frames])[0]
 
 
-def race(contestants, frames, seconds, least_turns=5):
+def race(contestants, frames, seconds, least_turns=7):
     """Median seconds per call. The contestants take turns, so that a change in load hits all alike."""
     answers = {name: run(frames) for name, run in contestants.items()}
     for name, answer in answers.items():
@@ -57,8 +57,8 @@ def race(contestants, frames, seconds, least_turns=5):
     times, deadline = {name: [] for name in contestants}, time.perf_counter() + seconds
     order = random.Random(0)
     while time.perf_counter() < deadline or min(map(len, times.values())) < least_turns:
-        # Each finds the caches and threads as the one before left them, so the order must vary.
         for name, run in order.sample(list(contestants.items()), len(contestants)):
+            run(frames)  # The one before left the caches cold, as they never are in a server.
             start = time.perf_counter()
             run(frames)
             times[name].append(time.perf_counter() - start)
