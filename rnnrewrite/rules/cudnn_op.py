@@ -116,5 +116,5 @@ def _fault(graph: Graph, node: Node, layer: str, recovered: Recovered | None, se
             raise
         # The file records no shapes, and only `convert` may ask TensorFlow to infer them.
         return Fault(layer, problem, "becomes the target's own form", partial(fix, None), warnings=warnings)
-    done = remedy(lifted, settings.target) + (", which takes any mask" if recovered else "")
+    done = remedy(lifted, settings.target) + (", for any mask" if recovered else "")
     return Fault(layer, problem, done, partial(fix, lifted), warnings=warnings + lifted.warnings)
