@@ -143,6 +143,7 @@ def test_one_label_for_every_input_proves_nothing(tmp_path):
 def test_a_stateful_model_is_fed_its_own_batch_size_whatever_its_signature_allows(tmp_path):
     layer = keras.layers.GRU(3, stateful=True)
     layer(tf.zeros([6, 1, 2]))
+    layer._expected_batch_size = None  # Keras 3.12 cannot trace its own check of a dynamic batch.
     variables = [each.value for each in (*randomised(layer).variables, *layer.states)]
     with host("cuda"):
         source = save_function(tmp_path / "in", layer, variables, x=[None, None, 2])
