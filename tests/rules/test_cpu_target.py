@@ -21,10 +21,10 @@ def differentiated(function, x):
     ("cell", "units", "features", "kernels", "loops"),
     [
         ("LSTM", 150, 2, 2, 1),
-        ("LSTM", 200, 2, 1, 2),
+        ("LSTM", 150, 120, 1, 2),
         ("LSTM", 300, 2, 1, 1),
         ("LSTM", 150, 200, 1, 1),
-        ("GRU", 150, 2, 0, 3),
+        ("GRU", 150, 120, 0, 3),
         ("GRU", 300, 2, 0, 2),
         ("GRU", 150, 200, 0, 1),
     ],

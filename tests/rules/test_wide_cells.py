@@ -14,7 +14,7 @@ def wide_model(cell, dtype="float32"):
     frames = keras.Input([None, 2], name="frames", dtype=dtype)
     mask = keras.Input([None], name="mask", dtype="bool")
     options = {"return_sequences": True, "return_state": True, "zero_output_for_mask": True, "dtype": dtype}
-    outputs = getattr(keras.layers, cell)(260, go_backwards=True, **options)(frames, mask=mask)
+    outputs = getattr(keras.layers, cell)(130, go_backwards=True, **options)(frames, mask=mask)
     feed = {"frames": normal(3, 5, 2, dtype=dtype), "mask": np.array(MASKS["holes"], bool)}
     return randomised(keras.Model([frames, mask], outputs), scale=0.05), feed
 

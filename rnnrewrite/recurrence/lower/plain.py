@@ -13,10 +13,11 @@ from rnnrewrite.recurrence.lower.step import projected, projected_inputs, step
 def hoists_at_any_batch(recurrence: Recurrence) -> bool:
     """Whether to take x·W for all steps before the loop.
 
-    With narrow inputs to a wide cell that saves little, and in a large batch the product outgrows the cache.
+    With narrow inputs to a wide cell that saves little. In a large batch it costs time, since a product
+    inside the loop runs ahead on another core and stays in the cache.
     """
     units = recurrence.cell.units
-    return units <= 256 or (recurrence.features or units) > units // 4
+    return units < 128 or (recurrence.features or units) > units // 2
 
 
 def lower_to_loop(recurrence: Recurrence, small_batch: bool = False, **attrs: bool) -> Result:
