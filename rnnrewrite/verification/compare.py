@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from rnnrewrite.errors import InputError, MismatchError, brief
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
-from rnnrewrite.verification.reference_graph import GUARD_MESSAGE
+from rnnrewrite.verification.inputs.sample_file import SampleFile
+from rnnrewrite.verification.inputs.scenarios import TIERS, candidates
+from rnnrewrite.verification.reference.stand_ins import GUARD_MESSAGE
 from rnnrewrite.verification.runner import Arrays, CannotRun, InputSpec, Runner
-from rnnrewrite.verification.sample_file import SampleFile
-from rnnrewrite.verification.samples import TIERS, candidates
 from rnnrewrite.verification.tolerance import Tolerance, require_numbers, require_variety
 
 

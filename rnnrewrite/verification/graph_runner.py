@@ -17,8 +17,8 @@ from rnnrewrite.graph.prune import serving
 from rnnrewrite.graph.values import FLOAT_TYPES, attribute
 from rnnrewrite.graph.variables import VARIABLES
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verification.graph_inputs import input_specs, precision
-from rnnrewrite.verification.reference_graph import Reference
+from rnnrewrite.verification.inputs.of_graphs import input_specs, precision
+from rnnrewrite.verification.reference.stand_ins import Reference
 from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
 
 

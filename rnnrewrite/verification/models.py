@@ -14,10 +14,10 @@ from rnnrewrite.options import ReadOptions, VerifyOptions
 from rnnrewrite.results import Verification
 from rnnrewrite.verification.compare import compare, generated_calls
 from rnnrewrite.verification.graph_runner import needs_reference, open_as_saved, open_reference
+from rnnrewrite.verification.inputs.sample_file import SampleFile, read_samples
 from rnnrewrite.verification.keras_runner import layer_pairs, open_keras
 from rnnrewrite.verification.onnx_runner import open_onnx
 from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
-from rnnrewrite.verification.sample_file import SampleFile, read_samples
 from rnnrewrite.verification.states import carrying_state, has_states, in_chunks, starting_afresh
 from rnnrewrite.verification.tflite_runner import open_tflite
 

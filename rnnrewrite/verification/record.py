@@ -9,9 +9,9 @@ from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.verification.compare import generated_calls, given_calls
 from rnnrewrite.verification.graph_runner import open_as_saved
+from rnnrewrite.verification.inputs.sample_file import Sample, SampleFile, read_samples, write_samples
 from rnnrewrite.verification.models import Side
 from rnnrewrite.verification.runner import CannotRun
-from rnnrewrite.verification.sample_file import Sample, SampleFile, read_samples, write_samples
 
 
 def record(

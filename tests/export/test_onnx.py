@@ -7,7 +7,7 @@ import tensorflow as tf
 import rnnrewrite
 from fixtures.make import export, randomised
 from rnnrewrite.export.tensorrt import DOCUMENTED_OPS
-from rnnrewrite.verification.cudnn_reference import Cudnn
+from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import (
     FIXTURES,
     MASKS,

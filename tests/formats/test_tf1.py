@@ -10,7 +10,7 @@ from google.protobuf import text_format
 
 import rnnrewrite
 from fixtures.make import randomised
-from rnnrewrite.verification.cudnn_reference import Cudnn
+from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import FIXTURES, assert_outputs, load, normal, ops_of, sample
 from tests.support.cudnn import UNITS, BareOp
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import rnnrewrite
 from fixtures.make import export, randomised
-from rnnrewrite.verification.cudnn_reference import Cudnn
+from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import FIXTURES, MASKS, assert_outputs, load, normal, ops_of, sample, save_function
 from tests.support.cudnn import UNITS, BareOp
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
-from rnnrewrite.verification.cudnn_reference import Cudnn
+from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import normal, save_function
 
 STEPS, BATCH, UNITS = 5, 3, 4

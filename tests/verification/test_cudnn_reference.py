@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fixtures.make import randomised
-from rnnrewrite.verification.cudnn_reference import Cudnn
+from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import MASKS, normal
 
 

@@ -19,8 +19,8 @@ from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
 from rnnrewrite.targets import GateOrder
-from rnnrewrite.verification import nchw_reference
-from rnnrewrite.verification.cudnn_reference import Array, Cudnn, fitted, reverse_valid_steps
+from rnnrewrite.verification.reference import nchw
+from rnnrewrite.verification.reference.cudnn import Array, Cudnn, fitted, reverse_valid_steps
 from rnnrewrite.verification.runner import CannotRun
 
 GUARD_MESSAGE = "does not correspond to right-padded sequences"
@@ -95,12 +95,12 @@ class Reference:
         elif node.op == "ReverseSequence" and graph.source(inputs[1]) in masks and _wraps_cudnn(graph, node):
             inputs[1] = masks[graph.source(inputs[1])]
             function = partial(_reverse, attribute(node, "seq_dim"))
-        elif attribute(node, "data_format", "").startswith("NC") and node.op in nchw_reference.KERNELS:
+        elif attribute(node, "data_format", "").startswith("NC") and node.op in nchw.KERNELS:
             attrs = {name: attribute(node, name) for name in node.attr}
             attrs |= {
                 name: list(node.attr[name].list.i) for name in attrs if node.attr[name].HasField("list")
             }
-            function = partial(nchw_reference.KERNELS[node.op], attrs)
+            function = partial(nchw.KERNELS[node.op], attrs)
         elif node.op.startswith("Cudnn") or attribute(node, "data_format", "").startswith("NC"):
             raise CannotRun(f"there is no reference for {node.op} (node {node.name!r})")
         else:

@@ -1,0 +1,1 @@
+"""The inputs on which two models are compared: generated from what a model reveals, or given."""

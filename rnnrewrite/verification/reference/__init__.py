@@ -1,0 +1,1 @@
+"""What a source means, worked out without any rule, lifter or lowering."""
