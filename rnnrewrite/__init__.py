@@ -1,7 +1,14 @@
 """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
 
 from rnnrewrite.api import check, convert, convert_many, verify
-from rnnrewrite.errors import InputError, MismatchError, RefusedError, RnnRewriteError, UnverifiedError
+from rnnrewrite.errors import (
+    InputError,
+    InternalError,
+    MismatchError,
+    RefusedError,
+    RnnRewriteError,
+    UnverifiedError,
+)
 from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, State, Verification
 from rnnrewrite.training import portable
 from rnnrewrite.version import __version__
@@ -11,6 +18,7 @@ __all__ = [
     "Conversion",
     "Finding",
     "InputError",
+    "InternalError",
     "MismatchError",
     "Outcome",
     "RefusedError",

@@ -13,6 +13,15 @@ class InputError(RnnRewriteError):
     exit_code = 2
 
 
+class InternalError(InputError):
+    """Something failed that no check foresaw. It is a bug in rnnrewrite."""
+
+    @classmethod
+    def of(cls, error: BaseException, where: str = "") -> "InternalError":
+        cause = f"{type(error).__name__}: {brief(error)}"
+        return cls(f"{where}internal error ({cause}). This is a bug in rnnrewrite; --debug shows where")
+
+
 class RefusedError(RnnRewriteError):
     """The model cannot be rewritten exactly, or the format cannot express it."""
 

@@ -27,6 +27,12 @@ class ReadOptions:
     trust: bool = False
     """Code embedded in the model may run."""
 
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that these options name."""
+        is_script = isinstance(self.custom_objects, str) and self.custom_objects.endswith(".py")
+        return [*filter(None, [self.weights]), *([Path(str(self.custom_objects))] if is_script else [])]
+
 
 @dataclass(frozen=True)
 class ExportOptions:

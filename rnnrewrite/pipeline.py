@@ -100,7 +100,7 @@ def _check_options(source: Source, format: Format, options: Options) -> None:
 
 
 def _files_of(source: Source, options: Options) -> list[Path]:
-    return [*source.paths, *filter(None, (options.read.weights, options.verify.samples))]
+    return [*source.paths, *options.read.files, *filter(None, [options.verify.samples])]
 
 
 def _keeps_everything(source: Source, format: Format, export: ExportOptions) -> bool:

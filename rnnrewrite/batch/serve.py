@@ -14,19 +14,20 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
-from rnnrewrite.errors import InputError, RnnRewriteError, brief
+from rnnrewrite.errors import InternalError, RnnRewriteError
 
 _SECONDS_TO_UNWIND = 5
 
 
-def serve() -> None:
+def serve(folder: str) -> None:
+    """Answers calls until the parent leaves, and then removes `folder`, which holds its temporary files."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # Nothing that a model or a library reads or prints may touch the two pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     calls: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, calls), daemon=True).start()
+    threading.Thread(target=_listen, args=(requests, calls, folder), daemon=True).start()
     try:
         while call := calls.get():
             pickle.dump(_answer(call), replies)
@@ -34,7 +35,7 @@ def serve() -> None:
             gc.collect()
     except (KeyboardInterrupt, BrokenPipeError):
         pass
-    _leave()
+    _leave(folder)
 
 
 def _answer(call: bytes) -> tuple[Any, RnnRewriteError | None]:
@@ -45,12 +46,12 @@ def _answer(call: bytes) -> tuple[Any, RnnRewriteError | None]:
         # A bare copy: once tblib is imported, pickle takes the cause along, and TensorFlow's cannot go.
         return None, type(error)(str(error))
     except Exception as error:
-        return None, InputError(f"unexpected {type(error).__name__}: {brief(error)}")
+        return None, InternalError.of(error)
     finally:
         sys.stdout.flush()
 
 
-def _listen(requests: BinaryIO, calls: SimpleQueue[bytes]) -> None:
+def _listen(requests: BinaryIO, calls: SimpleQueue[bytes], folder: str) -> None:
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             calls.put(pickle.load(requests))
@@ -58,9 +59,9 @@ def _listen(requests: BinaryIO, calls: SimpleQueue[bytes]) -> None:
     calls.put(b"")
     _thread.interrupt_main()
     time.sleep(_SECONDS_TO_UNWIND)
-    _leave()
+    _leave(folder)
 
 
-def _leave() -> None:
-    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+def _leave(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

@@ -27,7 +27,9 @@ TENSORFLOW_DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from rnnrewrite.batch.serve import serve; serve()"
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; from rnnrewrite.batch.serve import serve; serve(sys.argv[1])"
+)
 
 
 class Worker:
@@ -36,7 +38,7 @@ class Worker:
         self._folder = tempfile.mkdtemp(prefix="rnnrewrite-")
         self._timed_out = False
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
+            [sys.executable, "-c", _START, self._folder, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

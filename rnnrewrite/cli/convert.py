@@ -83,7 +83,7 @@ def convert(
     is_batch = to is not None or len(models) > 1 or is_searched(models[0])
     if resume and not is_batch:
         raise click.UsageError("--resume applies to a batch; add --to FORMAT to make one of a single model")
-    with _reporting(report, [*models, *([] if is_batch else [output])]) as write_report:
+    with _reporting(report, [*models, *([] if is_batch else [output])], options["force"]) as write_report:
         if is_batch:
             outcomes = _batch(models, output, to, jobs=jobs, timeout=timeout, resume=resume, **options)
         else:
@@ -136,8 +136,8 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 
 
 @contextmanager
-def _reporting(path: Path | None, models: list[Path]) -> Iterator[Callable[[str], object]]:
-    """A report that cannot be written is refused before the work starts."""
+def _reporting(path: Path | None, models: list[Path], force: bool) -> Iterator[Callable[[str], object]]:
+    """Yields a function that writes the report. One that cannot be written is refused before any work."""
     from rnnrewrite.formats.destination import staged
     from rnnrewrite.formats.detect import extent, is_searched
 
@@ -147,5 +147,5 @@ def _reporting(path: Path | None, models: list[Path]) -> Iterator[Callable[[str]
     taken = [extent(model) for model in models if not is_searched(model)]
     if path.suffix.lower() != ".json" or path.is_dir() or any(map(extent(path).is_relative_to, taken)):
         raise InputError(f"{path}: the report must be a .json file of its own, outside every model")
-    with staged(path, force=True) as staging:
+    with staged(path, force=force or json.is_report(path)) as staging:
         yield staging.write_text

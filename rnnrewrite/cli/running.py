@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from rnnrewrite.batch.worker import TENSORFLOW_DEFAULTS, Worker
-from rnnrewrite.errors import InputError, RnnRewriteError, brief
+from rnnrewrite.errors import InternalError, RnnRewriteError
 from rnnrewrite.report.escaping import printable
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def complain(error: Exception, model: Path | None = None) -> int:
     if debugging():
         click.echo("".join(traceback.format_exception(error)), err=True)
     if not isinstance(error, RnnRewriteError):
-        error = InputError(f"unexpected {type(error).__name__}: {brief(error)}; --debug shows where")
+        error = InternalError.of(error)
     owner = "" if model is None or str(error).startswith(str(model)) else f"{model}: "
     click.echo(printable(f"error: {owner}{error}"), err=True)
     return error.exit_code

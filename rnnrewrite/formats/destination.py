@@ -1,15 +1,19 @@
 """Puts an output in place whole or not at all, and never over its source."""
 
 import ctypes
+import filecmp
 import hashlib
 import os
 import platform
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import is_saved_model
@@ -27,6 +31,8 @@ def check_destination(output: Path, sources: Sequence[Path], *, force: bool) -> 
             raise InputError(f"{output}: the output lies inside the source {source}, which is never changed")
     if os.path.lexists(output) and not force:
         raise InputError(f"{output}: already exists; pass --force to replace it")
+    if output.exists() and not (output.is_dir() or output.is_file()):
+        raise InputError(f"{output}: neither a file nor a folder, so --force does not replace it")
     if output.is_dir() and not is_saved_model(output) and any(output.iterdir()):
         raise InputError(f"{output}: this folder is no SavedModel, so --force does not replace it")
 
@@ -35,7 +41,7 @@ def check_destination(output: Path, sources: Sequence[Path], *, force: bool) -> 
 def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterator[Path]:
     """Yields the path to write, which becomes `output` if the block succeeds.
 
-    Files written beside it whose names extend its own go along.
+    The `data_files` of an ONNX model go along, and those of the model that it replaces are removed.
     """
     with _writing(output):
         check_destination(output, sources, force=force)
@@ -43,7 +49,7 @@ def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterat
         with folders([place.parent]), _scratch(place) as scratch:
             yield scratch / output.name
             check_destination(output, sources, force=force)
-            _publish(scratch / output.name, place)
+            _publish(scratch / output.name, place, sources)
 
 
 @contextmanager
@@ -112,13 +118,29 @@ def _scratch_prefix(place: Path, pid: int) -> str:
 
 
 def data_files(model: Path) -> list[Path]:
-    """ONNX's external weights: NAME.DIGEST.data."""
-    return [p for p in model.parent.glob("*.????????.data") if p.name.rsplit(".", 2)[0] == model.name]
+    """Lists the files of weights that we wrote for an ONNX model: NAME.DIGEST.data, if it refers to them."""
+    ours = re.compile(re.escape(model.name) + r"\.[0-9a-f]{8}\.data")
+    beside = [path for path in model.parent.iterdir() if ours.fullmatch(path.name) and path.is_file()]
+    if not beside or not model.is_file():
+        return []
+    import onnx
+
+    try:
+        tensors = onnx.ModelProto.FromString(model.read_bytes()).graph.initializer
+    except DecodeError:
+        return []
+    named = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return [path for path in beside if path.name in named]
 
 
-def _publish(new: Path, place: Path) -> None:
-    companions = data_files(new)
-    stale = [path for path in data_files(place) if path.name not in {each.name for each in companions}]
+def _publish(new: Path, place: Path, sources: Sequence[Path]) -> None:
+    companions, superseded = data_files(new), data_files(place)
+    for path in companions:
+        taken = place.with_name(path.name)
+        is_foreign = os.path.lexists(taken) and taken not in superseded
+        if is_foreign and not filecmp.cmp(path, taken, shallow=False):
+            raise InputError(f"{taken}: already exists, and the weights of {place.name} need its name")
+    kept = {*(place.with_name(path.name) for path in companions), *map(Path.resolve, sources)}
     for path in [new, *companions, *new.rglob("*")]:
         if path.is_file():
             with path.open("r+b") as file:
@@ -129,7 +151,7 @@ def _publish(new: Path, place: Path) -> None:
         new.replace(place)
     elif not _exchange(new, place):
         _replace_in_two_steps(new, place)
-    for path in stale:
+    for path in set(superseded) - kept:
         path.unlink()
 
 

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from rnnrewrite.report import Gate
@@ -39,3 +41,13 @@ def _outcome(outcome: Outcome) -> dict[str, Any]:
 
 def _document(**content: Any) -> str:
     return dumps({"schema_version": SCHEMA_VERSION, "rnnrewrite": __version__, **content})
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file is an earlier report, or empty, so that a new report may take its place."""
+    if not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(200)
+        return not start or (b'"schema_version"' in start and b'"rnnrewrite"' in start)
+    return False

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rnnrewrite.errors import RefusedError, RnnRewriteError, brief
+from rnnrewrite.errors import InternalError, RefusedError, RnnRewriteError
 from rnnrewrite.graph.lint import lint
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.transposes import cancel_transposes
@@ -65,7 +65,7 @@ def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> No
         passes = [(rule, part) for rule in RULES for part in parts if rule.applies(part, settings)]
         if not [rule for rule, part in passes if _run_pass(rule, part, settings, journal)]:
             return
-    raise RefusedError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
+    raise InternalError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
 
 
 def _run_pass(rule: Rule[Any], part: object, settings: Settings, journal: Journal) -> bool:
@@ -100,7 +100,4 @@ def _blamed(rule: Rule[Any]) -> Iterator[None]:
     except NotLiftable as reason:
         raise RefusedError(f"{rule.code} {rule.name}: {reason}") from reason
     except Exception as error:
-        cause = f"{type(error).__name__}: {brief(error)}"
-        raise RefusedError(
-            f"{rule.code} {rule.name} failed ({cause}). The model is damaged, or this is a bug in rnnrewrite"
-        ) from error
+        raise InternalError.of(error, f"{rule.code} {rule.name}: ") from error

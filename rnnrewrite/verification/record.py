@@ -26,7 +26,7 @@ def record(
     """`samples` gives the inputs. Without it they are generated. Only graphs are run on a GPU."""
     source, device, key = detect(model), "CPU", ""
     given = None if samples is None else read_samples(samples)
-    with staged(output, [*source.paths, *filter(None, (options.weights, samples))], force=force) as staging:
+    with staged(output, [*source.paths, *options.files, *filter(None, [samples])], force=force) as staging:
         try:
             if source.container in (Container.KERAS, Container.ONNX, Container.TFLITE):
                 (runner,) = Side(source.path, options).open(as_reference=True).values()

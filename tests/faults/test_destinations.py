@@ -126,3 +126,43 @@ def test_paths_with_spaces_and_other_scripts(model, output):
 def test_brackets_that_tensorflow_cannot_read_through_are_named(model, output):
     message = error_of(run("convert", copy_of("rocm_gru", model), "-o", output))
     assert "rename 'run [2]'" in message and not Path(output).exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--force"]], ids=str)
+@pytest.mark.parametrize("output", ["model", "model.onnx"])
+def test_files_that_are_named_like_our_weights_are_left_alone(output, flags):
+    siblings = [Path(f"{output}.{middle}.data") for middle in ("training", "20240101", "0123abcd")]
+    for sibling in siblings:
+        sibling.write_text("the user's")
+    for _ in range(1 + len(flags)):
+        assert convert(FIXTURES / "rocm_gru", output, *flags).exit_code == 0
+    assert [sibling.read_text() for sibling in siblings] == ["the user's"] * 3
+
+
+def test_only_the_weights_of_the_model_being_replaced_are_removed():
+    with mock.patch("rnnrewrite.export.variables._PROTOBUF_BUDGET", 0):
+        assert convert(FIXTURES / "rocm_gru", "m.onnx").exit_code == 0
+        (weights,) = Path().glob("*.data")
+        Path("m.onnx").rename("kept.onnx")
+        original = weights.read_bytes()
+        weights.write_text("no longer ours")
+        assert "need its name" in refusal(FIXTURES / "rocm_gru", "m.onnx", "--force")
+    weights.write_bytes(original)
+    assert convert(FIXTURES / "rocm_gru", "m.onnx").exit_code == 0 and weights.exists()
+    Path("kept.onnx").replace("m.onnx")
+    assert convert(FIXTURES / "rocm_gru", "m.onnx", "--force").exit_code == 0 and not weights.exists()
+
+
+def test_a_report_replaces_only_a_report():
+    Path("package.json").write_text('{"name": "app"}')
+    assert "pass --force" in refusal(quick_model(Path("in")), "out", "--report", "package.json")
+    for output in ("first", "second"):
+        assert convert("in", output, "--report", "report.json").exit_code == 0
+    assert "second" in Path("report.json").read_text()
+
+
+def test_force_replaces_neither_a_pipe_nor_the_users_code():
+    os.mkfifo("pipe")
+    assert "neither a file" in error_of(convert(quick_model(Path("in")), "pipe", "--force"))
+    Path("layers.py").write_text("years = 'of work'")
+    assert "the source" in error_of(convert("in", "layers.py", "--force", "--custom-objects", "layers.py"))
