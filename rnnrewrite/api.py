@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from rnnrewrite.errors import InputError, RnnRewriteError, brief
+from rnnrewrite.errors import InputError, InternalError, RnnRewriteError, brief
 from rnnrewrite.options import ExportOptions, Options, ReadOptions, VerifyMode, VerifyOptions
 from rnnrewrite.results import CheckReport, Conversion, Outcome, Verification
 from rnnrewrite.targets import Format, GateOrder, Target
@@ -155,14 +155,15 @@ def verify(
     trust: bool = False,
 ) -> Verification:
     """Compares two models of any supported formats. Raises `MismatchError` if their answers differ."""
+    from rnnrewrite import pipeline
     from rnnrewrite.formats.detect import detect
-    from rnnrewrite.verification.models import Side, Streaming, verify_models
+    from rnnrewrite.verification.side import Side
 
     read = _read_options(weights, inputs, outputs, gate_order, custom_objects, trust)
     options = _verify_options("auto", samples, atol, rtol)
     with _our_errors(source):
         sides = Side(detect(Path(source)).path, read, signature), Side(detect(Path(converted)).path, read)
-        return verify_models(*sides, options, Streaming(guessed=True))
+        return pipeline.verify(*sides, options)
 
 
 def record(
@@ -191,18 +192,21 @@ def record(
 
 @contextmanager
 def _our_errors(model: StrPath) -> Iterator[None]:
-    """A damaged file can trip any library in any way. Callers still get one family of exceptions."""
+    """Turns any exception into one of ours. An unforeseen one is a bug, unless the model is damaged."""
+    from rnnrewrite.formats.soundness import require_loadable
+
     try:
         yield
+    except InternalError:
+        require_loadable(Path(model))
+        raise
     except RnnRewriteError:
         raise
     except ImportError as error:
         raise InputError(f"a package that this needs cannot be imported: {brief(error)}") from error
     except Exception as error:
-        cause = f"{type(error).__name__}: {brief(error)}"
-        raise InputError(
-            f"{model}: cannot be processed ({cause}). It is damaged, or this is a bug"
-        ) from error
+        require_loadable(Path(model))
+        raise InternalError.of(error, f"{model}: ") from error
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -1,10 +1,11 @@
 """read → rules → export → verify → move into place."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rnnrewrite.errors import InputError, RefusedError, UnverifiedError
+from rnnrewrite.errors import InputError, MismatchError, RefusedError, UnverifiedError
 from rnnrewrite.export.freeze import fix_input_shapes, freeze
 from rnnrewrite.export.frozen import Frozen
 from rnnrewrite.export.graph import write_graph_def, write_saved_model
@@ -15,60 +16,99 @@ from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, Source, detect
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.reading import read_model
+from rnnrewrite.formats.soundness import require_loadable
 from rnnrewrite.graph.live import infer_shapes
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
-from rnnrewrite.options import ExportOptions, Options, VerifyMode
+from rnnrewrite.options import ExportOptions, Options, VerifyMode, VerifyOptions
 from rnnrewrite.results import Conversion, State, Verification
 from rnnrewrite.rules.driver import Journal, rewrite
 from rnnrewrite.rules.rewiring import tensorflow_lowering
 from rnnrewrite.rules.rule import Settings
-from rnnrewrite.targets import Format
-from rnnrewrite.verification.models import Side, Streaming, verify_models
+from rnnrewrite.targets import GPU_TARGETS, Format, Target
+from rnnrewrite.verification.models import Converter, Converters, verify_models
+from rnnrewrite.verification.side import Side
+from rnnrewrite.verification.states import Streaming
 
 _KERAS_FORMATS = (Format.KERAS, Format.H5)
 
 
 @dataclass(frozen=True)
 class _Written:
-    """What verification must know about a result."""
-
+    result: Side
     signature: str | None = None
     """The source's signature that it holds, if it holds only one."""
     states: tuple[State, ...] = ()
-    streaming: Streaming = field(default_factory=Streaming)
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    """A frozen graph does not record its own."""
 
 
 def convert(path: Path, output: Path, format: Format, options: Options) -> Conversion:
     source, journal = detect(path), Journal()
     _check_options(source, format, options)
-    model = read_model(source, options.read)
-    with (
-        staged(output, _files_of(source, options), force=options.force) as staging,
-        TemporaryDirectory() as scratch,
-    ):
-        original = Side(source.path, options.read)
-        if isinstance(model, GraphModel):
-            written = _convert_graphs(model, staging, format, options, journal)
+    original = Side(source.path, options.read, options.export.signature)
+    model = _read(original)
+    with staged(output, _files_of(source, options), force=options.force) as staging:
+        written = _write(model, staging, format, options, journal)
+        verification = Verification("off")
+        if options.verify.mode is not VerifyMode.OFF:
             original = replace(original, signature=written.signature)
-        else:
-            rewrite([model], Settings(options.target), journal)
-            if format in _KERAS_FORMATS:
-                journal.warn(*keras.write(model, staging, format, options.read))
-                written = _Written()
-            else:
-                original = replace(original, traced=Path(scratch, "traced"))
-                journal.warn(*trace(model, Path(scratch, "traced"), options.read))
-                traced = saved_model.read(detect(Path(scratch, "traced")))
-                written = _convert_graphs(traced, staging, format, options, journal, model)
-        verification = _verify(original, staging, written, options)
+            verification = verify(original, written.result, options.verify, partial(_again, format, options))
+        if verification.status == "unverified" and options.verify.mode is VerifyMode.REQUIRE:
+            raise UnverifiedError(f"could not be verified: {verification.reason}")
     findings, warnings = journal.findings, journal.warnings
     return Conversion(
         path, output, str(format), str(options.target), findings, warnings, verification, written.states
     )
+
+
+def verify(
+    source: Side, result: Side, options: VerifyOptions, alike: Converter | None = None
+) -> Verification:
+    """Compares two models. `alike` converts as the result was converted."""
+    streaming = Options(Target.PORTABLE, export=ExportOptions(expose_state=True))
+    converters = Converters(partial(_again, Format.SAVEDMODEL, streaming), alike)
+    try:
+        verification = verify_models(source, result, options, converters)
+    except MismatchError:
+        require_loadable(source.path)
+        raise
+    if verification.status == "unverified":
+        require_loadable(source.path)
+    return verification
+
+
+def _again(format: Format, options: Options, source: Side, folder: Path) -> Side:
+    """Makes one of the second conversions that verification may ask for."""
+    options = replace(options, read=source.read, export=replace(options.export, signature=source.signature))
+    return _write(_read(source), folder / f"result{format.suffix}", format, options, Journal()).result
+
+
+def _read(side: Side) -> GraphModel | keras.KerasModel:
+    return read_model(detect(side.path), side.read) if side.is_keras else side.read_graphs()
+
+
+def _write(
+    model: GraphModel | keras.KerasModel, path: Path, format: Format, options: Options, journal: Journal
+) -> _Written:
+    if isinstance(model, GraphModel):
+        return _convert_graphs(model, path, format, options, journal)
+    rewrite([model], Settings(options.target), journal)
+    if format in _KERAS_FORMATS:
+        journal.warn(*keras.write(model, path, format, options.read))
+        return _Written(_result(path, options))
+    with TemporaryDirectory() as scratch:
+        journal.warn(*trace(model, Path(scratch, "traced"), options.read))
+        traced = saved_model.read(detect(Path(scratch, "traced")))
+        return replace(_convert_graphs(traced, path, format, options, journal, model), signature=None)
+
+
+def _result(path: Path, options: Options, frozen: Frozen | None = None) -> Side:
+    """Describes a written file to verification. A frozen graph does not record its inputs and outputs."""
+    inputs, outputs = (tuple(frozen.inputs), tuple(frozen.outputs)) if frozen else ((), ())
+    streaming = (
+        Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences) if frozen else Streaming()
+    )
+    read = replace(options.read, weights=None, inputs=inputs, outputs=outputs)
+    return Side(path, read, streaming=streaming, for_gpu=options.target in GPU_TARGETS)
 
 
 def _check_options(source: Source, format: Format, options: Options) -> None:
@@ -120,12 +160,12 @@ def _convert_graphs(
 ) -> _Written:
     journal.warn(*model.warnings)
     settings = Settings(options.target, options.read.gate_order)
-    if _keeps_everything(model.source, format, options.export):
+    if _keeps_everything(model.source, format, options.export) and options.export.signature is None:
         for module in model.modules:
             _complete_shapes(module)
         rewrite(model.parts, settings, journal)
         saved_model.write(model, path)
-        return _Written()
+        return _Written(_result(path, options))
 
     module, key = model.pick_signature(options.export.signature)
     module = serving(module, [key], twins=True)
@@ -140,8 +180,7 @@ def _convert_graphs(
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
     _export(frozen, path, format, options)
     journal.warn(*frozen.warnings)
-    streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences)
-    return _Written(key, tuple(frozen.states), streaming, tuple(frozen.inputs), tuple(frozen.outputs))
+    return _Written(_result(path, options, frozen), key, tuple(frozen.states))
 
 
 def _complete_shapes(module: Module) -> None:
@@ -170,13 +209,3 @@ def _export(frozen: Frozen, path: Path, format: Format, options: Options) -> Non
     else:
         frozen.lower(tensorflow_lowering(options.target))
         (write_graph_def if format is Format.GRAPHDEF else write_saved_model)(frozen, path)
-
-
-def _verify(original: Side, path: Path, written: _Written, options: Options) -> Verification:
-    if options.verify.mode is VerifyMode.OFF:
-        return Verification("off")
-    read = replace(options.read, weights=None, inputs=written.inputs, outputs=written.outputs)
-    verification = verify_models(original, Side(path, read), options.verify, written.streaming)
-    if verification.status == "unverified" and options.verify.mode is VerifyMode.REQUIRE:
-        raise UnverifiedError(f"could not be verified: {verification.reason}")
-    return verification

@@ -38,6 +38,10 @@ class Verification:
     samples: int = 0
     reason: str | None = None
     """Why the status is "unverified"."""
+    left_out: tuple[str, ...] = ()
+    """The inputs that could not be compared, each with the reason."""
+    caveats: tuple[str, ...] = ()
+    """Where the comparison rests on something less than an independent reference and the stock runtime."""
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,11 @@ def _receipt(fields: dict[str, Any]) -> Receipt:
         done["target"],
         tuple(Finding(**each) for each in done["findings"]),
         tuple(done["warnings"]),
-        Verification(**done["verification"]),
+        Verification(**_with_tuples(done["verification"])),
         tuple(State(**each) for each in done["states"]),
     )
     return Receipt(fields["recipe"], fields["result"], conversion)
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

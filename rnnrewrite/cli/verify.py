@@ -26,7 +26,7 @@ def verify(source: Path, converted: Path, **options: Any) -> None:
     verification = isolated(partial(api.verify, source, converted, **options), source)
     if verification.status != "verified":
         raise UnverifiedError(f"could not be verified: {verification.reason}")
-    click.echo(text.verdict(verification))
+    click.echo(text.verification(verification), nl=False)
 
 
 @click.command(cls=Command)

@@ -3,6 +3,7 @@
 from functools import cache
 
 from rnnrewrite.export.frozen import Frozen
+from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
@@ -13,11 +14,20 @@ from rnnrewrite.graph.values import Node
 
 
 def respell_ops(frozen: Frozen) -> None:
-    respellings = {"Softplus": _softplus, "Softsign": _softsign, "Squeeze": _squeeze}
+    respellings = {"ReverseV2": _reverse, "Softplus": _softplus, "Softsign": _softsign, "Squeeze": _squeeze}
     respellings |= dict.fromkeys(LOOPS, _shape_lists)
     for graph, node in list(frozen.module.find(*respellings)):
         respellings[node.op](graph, node)
     frozen.commit()
+
+
+def _reverse(graph: Graph, node: Node) -> None:
+    """Gathers in reverse order, since LiteRT's own reversal crashes its process on an empty tensor."""
+    value: Expr = Leaf(graph.inputs(node)[0])
+    if axes := graph.integers(graph.inputs(node)[1]):
+        for axis in axes:
+            value = op("GatherV2", value, op("Range", ops.size(value, axis) - 1, -1, -1), axis)
+        replace(graph, node, {0: value})
 
 
 def _softplus(graph: Graph, node: Node) -> None:

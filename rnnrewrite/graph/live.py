@@ -31,17 +31,22 @@ def plain_cpu_config() -> Any:
     return config
 
 
-def infer_shapes(module: Module) -> None:
-    """For the top graph of a file that records none."""
+def importable_copy(module: Module) -> Module:
+    """Returns a copy for checking and inferring shapes. TensorFlow refuses an NCHW BiasAdd at rank 2."""
     probe = module.copy()
-    for node in probe.top.find("BiasAdd"):
-        # The shape is the same in either format, and TensorFlow refuses NCHW at rank 2.
-        if attribute(node, "data_format") == "NCHW":
-            node.op = "Identity"
-            probe.top.set_inputs(node, node.input[:1])
-            del node.attr["data_format"]
+    for graph in probe.graphs:
+        for node in graph.find("BiasAdd"):
+            if attribute(node, "data_format") == "NCHW":
+                node.op = "Identity"
+                graph.set_inputs(node, node.input[:1])
+                del node.attr["data_format"]
+    return probe
+
+
+def infer_shapes(module: Module) -> None:
+    """Has TensorFlow infer the shapes of a top graph that records none."""
     try:
-        with imported(probe) as graph:
+        with imported(importable_copy(module)) as graph:
             module.top.inferred_shapes = {
                 Tensor(operation.name, slot): None if output.shape.rank is None else tuple(output.shape)
                 for operation in graph.get_operations()

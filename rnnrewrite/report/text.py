@@ -47,14 +47,29 @@ def _conversion(done: Conversion) -> Iterator[str]:
     yield from (f"state: {_feedback(state)}" for state in done.states)
     yield from (f"warning: {warning}" for warning in done.warnings)
     yield f"Wrote {done.output} ({done.format}, target {done.target})."
-    yield verdict(done.verification)
+    yield from _verification(done.verification)
 
 
-def verdict(verification: Verification) -> str:
+def verification(done: Verification) -> str:
+    return lines(_verification(done))
+
+
+def _verification(done: Verification) -> Iterator[str]:
+    yield from _limits(done)
+    yield _verdict(done)
+
+
+def _limits(done: Verification) -> list[str]:
+    return [*(f"not compared: {entry}" for entry in done.left_out), *(f"note: {c}" for c in done.caveats)]
+
+
+def _verdict(verification: Verification) -> str:
     if verification.status == "verified":
-        return (
-            f"Verified on {count(verification.samples, 'input')}: largest error {verification.max_error:.1e}."
+        inputs = count(verification.samples, "input")
+        left_out = (
+            f" {len(verification.left_out)} more could not be compared." if verification.left_out else ""
         )
+        return f"Verified on {inputs}: largest error {verification.max_error:.1e}.{left_out}"
     if verification.status == "off":
         return "warning: not verified (--verify off)"
     return f"warning: could not be verified: {verification.reason}"
@@ -75,6 +90,7 @@ def _batch(outcomes: Sequence[Outcome]) -> Iterator[str]:
         if each.verification.status == "unverified":
             notes.append(f"could not be verified: {each.verification.reason}")
         yield from (f"warning: {each.source}: {note}" for note in notes)
+        yield from (f"{each.source}: {limit}" for limit in _limits(each.verification))
         yield from (f"state: {each.output}: {_feedback(state)}" for state in each.states)
     statuses = [outcome.status for outcome in outcomes]
     totals = ", ".join(f"{statuses.count(status)} {status}" for status in ("converted", "skipped", "failed"))

@@ -28,7 +28,10 @@ def remedy(lifted: Lifted, target: Target) -> str:
 
 
 def lower_in_place(graph: Graph, node: Node, lifted: Lifted, settings: Settings) -> None:
-    lower = lower_to_marker if settings.defer_lowering else tensorflow_lowering(settings.target)
     emitter = emitter_at(graph, node)
-    for replaced, outputs in lifted.rewire(lower):
+    for replaced, outputs in lifted.rewire(_lowering(settings)):
         replace(graph, replaced, outputs, emitter)
+
+
+def _lowering(settings: Settings) -> Lowering:
+    return lower_to_marker if settings.defer_lowering else tensorflow_lowering(settings.target)

@@ -1,125 +1,215 @@
-"""Feeds two runners the same inputs, and compares their answers."""
+"""Feeds a source and a result the same inputs, and judges whether that shows them to be equal."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rnnrewrite.errors import InputError, MismatchError, brief
+import numpy as np
+
+from rnnrewrite.errors import MismatchError, brief
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
 from rnnrewrite.verification.inputs.sample_file import SampleFile
-from rnnrewrite.verification.inputs.scenarios import TIERS, candidates
+from rnnrewrite.verification.inputs.scenarios import LARGE_VALUES
+from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.stand_ins import GUARD_MESSAGE
 from rnnrewrite.verification.runner import Arrays, CannotRun, InputSpec, Runner
-from rnnrewrite.verification.tolerance import Tolerance, require_numbers, require_variety
+from rnnrewrite.verification.sensitivity import Sensitivity
+from rnnrewrite.verification.tolerance import Tolerance
+from rnnrewrite.verification.trial import Call, Trial
+
+_CHAOTIC = 100
+"""Where rounding alone moves an output by this many tolerances, agreement means nothing."""
+_MOST_DISTURBED = 32
+"""Layers. Disturbing each takes a run of all, so more are quicker to compare directly."""
 
 
 @dataclass(frozen=True)
-class Call:
-    where: str
-    inputs: Arrays
-    outputs: Arrays
+class Pair:
+    """One signature of each model."""
+
+    source: Reference
+    result: Runner
+    chunk: int | None = None
+    """The result is fed this many steps at a time."""
+    fits_masks: bool = True
+    """The result promises to take a mask of any length. A Keras file does not."""
 
 
-def generated_calls(runner: Runner) -> Iterator[Call]:
-    """The scenarios that a model accepts, with its answers. Raises CannotRun if it accepts none."""
-    first_failure, accepted = None, False
-    specs = runner.inputs.values()
-    can_grow = any(spec.shape is None or None in (spec.shape[1:] or spec.shape) for spec in specs)
-    for scenarios in TIERS:
-        for seed, scenario in enumerate(scenarios):
-            for feed in candidates(runner.inputs, scenario, seed):
-                try:
-                    outputs = runner.run(feed)
-                except Exception as error:  # Each runtime has its own, and any means "not an input for me".
-                    first_failure = first_failure or brief(error)
-                    continue
-                accepted = True
-                sizes = ", ".join(f"{name} {list(value.shape)}" for name, value in feed.items())
-                yield Call(f"on {scenario.name} ({sizes})", feed, outputs)
-                break
-        if not can_grow or (accepted and not runner.wants_longer()):
-            break
-    if not accepted:
-        raise CannotRun(f"it rejects every generated input ({first_failure}); pass --samples")
-
-
-def given_calls(
-    run: Callable[[Arrays], Arrays], specs: Mapping[str, InputSpec], file: SampleFile
-) -> Iterator[Call]:
-    for number, sample in enumerate(file.samples):
-        feed = file.feed(sample, specs)
-        try:
-            outputs = run(feed)
-        except Exception as error:
-            raise InputError(f"{file.path}: the model rejects sample {number}: {brief(error)}") from error
-        yield Call(f"on sample {number}", feed, outputs)
+class _LeftOut(Exception):
+    """A call cannot be judged. The message says why."""
 
 
 def compare(
-    reference: Runner | None, candidate: Runner, file: SampleFile | None, options: VerifyOptions
+    pair: Pair,
+    options: VerifyOptions,
+    samples: SampleFile | None = None,
+    compare_layers: Callable[[], Verification] | None = None,
+    *,
+    has_head: bool = True,
 ) -> Verification:
-    """Without a reference, only the outputs recorded in the file are compared with."""
-    precisions = [runner.precision for runner in (reference, candidate) if runner]
-    tolerance, errors, doubt = Tolerance.of(options, *precisions), [], None
-    on_device = Tolerance.of(options, *precisions, *(() if file and file.device == "CPU" else ("tf32",)))
-    answers: list[Arrays] = []
-    specs = _common_inputs(reference or candidate, candidate)
+    """Raises MismatchError if the two differ, and CannotRun if an error might have gone unseen.
 
-    def answer(call: Call) -> Arrays | None:
+    `compare_layers` compares the recurrent layers' own outputs, where the model's say too little of them.
+    It calls this function again, without `has_head`.
+    """
+    source = replace(pair.source, inputs=_common_inputs(pair.source, pair.result))
+    trial = Trial(source, pair.chunk)
+    if samples:
+        trial.run_samples(samples)
+    trial.run_ordinary()
+    trial.run_extremes()
+    random = trial.random_outputs()
+    sensitivity = Sensitivity(source, random)
+    judge = _Judge(replace(pair, source=source), options, samples, sensitivity, random)
+    errors, judged = [], []
+    for call in trial.calls:
         try:
-            return candidate.run(
-                dict(zip(_counterparts(specs, candidate), (call.inputs[name] for name in specs)))
-            )
-        except MismatchError:
+            error = judge.largest_error(call)
+        except _LeftOut as reason:
+            trial.left_out[call.name] = str(reason)
+            continue
+        errors.append(0.0 if call.name == LARGE_VALUES else error)
+        judged += [] if call.name == LARGE_VALUES else [call]
+    if random:
+        raise CannotRun(f"output {min(random)!r} of the source answers differently from one run to the next")
+    if not judged:
+        raise CannotRun(f"no input could be compared ({[*trial.left_out.values()][-1]}); pass --samples")
+
+    left_out = tuple(f"{name}: {reason}" for name, reason in trial.left_out.items())
+    verification = Verification(
+        "verified", max(errors), len(errors), left_out=left_out, caveats=source.caveats
+    )
+    if compare_layers and len(source.probes) > _MOST_DISTURBED:
+        blind_spot: str | None = "it has many layers"
+    else:
+        blind_spot = sensitivity.blind_layer(judged) or (
+            sensitivity.dead_output(judged) if has_head else None
+        )
+    if blind_spot is None:
+        return verification
+    if compare_layers is None or not source.probes:
+        raise CannotRun(f"{blind_spot}; pass --samples with varied inputs")
+    layers = compare_layers()
+    caveat = f"{blind_spot}. Its recurrent layers were compared directly, in a second conversion"
+    return merged([replace(verification, caveats=(*source.caveats, caveat)), replace(layers, samples=0)])
+
+
+def compare_with_recording(result: Runner, samples: SampleFile, options: VerifyOptions) -> Verification:
+    """Compares with the recorded outputs alone, for a source that cannot run here."""
+    trial = Trial(Reference(result.inputs, lambda feed: {}))
+    trial.run_samples(samples)
+    sensitivity = Sensitivity(trial.source, ())
+    judge = _Judge(Pair(trial.source, result), options, samples, sensitivity, set())
+    errors = [judge.largest_error(call) for call in trial.calls]
+    if dead := sensitivity.dead_output([replace(call, outputs=call.recorded) for call in trial.calls]):
+        raise CannotRun(dead)
+    caveat = "the source cannot run here, so only its recorded outputs were compared"
+    return Verification("verified", max(errors), len(errors), caveats=(caveat,))
+
+
+def merged(parts: list[Verification]) -> Verification:
+    return Verification(
+        "verified",
+        max(part.max_error or 0.0 for part in parts),
+        sum(part.samples for part in parts),
+        left_out=tuple(dict.fromkeys(entry for part in parts for entry in part.left_out)),
+        caveats=tuple(dict.fromkeys(entry for part in parts for entry in part.caveats)),
+    )
+
+
+class _Judge:
+    """Runs the result on each call in turn, and holds its answer against the source's."""
+
+    def __init__(
+        self,
+        pair: Pair,
+        options: VerifyOptions,
+        samples: SampleFile | None,
+        sensitivity: Sensitivity,
+        random: set[str],
+    ) -> None:
+        self._pair, self._sensitivity, self._random = pair, sensitivity, random
+        precision = pair.source.precision
+        self._tolerance = Tolerance.of(options, precision, has_softmax=sensitivity.tolerance.by_ratio)
+        self._on_device = Tolerance.of(
+            options, precision, *(() if samples and samples.device == "CPU" else ["tf32"])
+        )
+        # Large values round coarsely. They are there to show an overflow.
+        self._coarse = Tolerance.of(VerifyOptions(), precision, "float16")
+        self._parted = False
+
+    def largest_error(self, call: Call) -> float:
+        if self._parted:
+            raise _LeftOut("the two models' states had parted")
+        try:
+            return self._largest_error(call, self._answer(call))
+        except _LeftOut:
+            self._parted = self._pair.source.snapshot is not None
             raise
+
+    def _answer(self, call: Call) -> Arrays:
+        source, result = self._pair.source, self._pair.result
+        try:
+            return result.run(
+                dict(zip(_counterparts(source, result), map(call.inputs.__getitem__, source.inputs)))
+            )
         except Exception as error:
             if GUARD_MESSAGE in str(error):
-                return None  # The source fails on this mask too, and its Assert was kept.
+                raise _LeftOut("the source asserts right padding, and the result keeps that check") from None
+            if call.scenario and call.scenario.mask_steps and not self._pair.fits_masks:
+                raise _LeftOut("Keras takes only a mask that is as long as its input") from None
             raise MismatchError(f"the result fails {call.where}: {brief(error)}") from error
 
-    def judge(call: Call, recorded: Arrays) -> None:
-        nonlocal doubt
-        if (got := answer(call)) is None:
-            return
-        found = [on_device.largest_error(recorded, got, f"{call.where}, as recorded")] if recorded else []
-        found += [tolerance.largest_error(call.outputs, got, call.where)] if reference else []
-        try:
-            require_numbers(call.outputs or recorded)
-            errors.extend([max(found)] if found else [])
-            answers.append(got)
-        except CannotRun as reason:
-            doubt = reason
+    def _largest_error(self, call: Call, got: Arrays) -> float:
+        errors = [0.0]
+        for name, answer in self._paired(call.recorded, got).items():
+            gap = self._on_device.gap(call.recorded[name], answer)
+            if gap.excess > 1:
+                raise MismatchError(f"output {name!r} {gap.description} {call.where}, as recorded")
+            errors.append(gap.error)
+        doubt = None
+        for name, answer in self._paired(call.outputs, got).items():
+            expected = call.outputs[name]
+            if expected.dtype.kind in "fV" and np.isnan(expected).any():
+                doubt = f"output {name!r} of the source is not finite"
+                if call.name == LARGE_VALUES:
+                    continue
+            gap = self._tolerance.gap(expected, answer)
+            if gap.excess > 1 and not (
+                call.name == LARGE_VALUES and self._coarse.gap(expected, answer).excess <= 1
+            ):
+                rounding = 2 * self._sensitivity.rounding(call, name)
+                if rounding <= 1 or self._sensitivity.tolerance.gap(expected, answer).excess > rounding:
+                    raise MismatchError(f"output {name!r} {gap.description} {call.where}")
+                if rounding > _CHAOTIC:
+                    doubt = f"rounding alone changes output {name!r} of the source"
+            errors.append(gap.error)
+        if doubt:
+            raise _LeftOut(doubt)
+        return max(errors)
 
-    if file is not None:
-        for call, sample in zip(
-            given_calls(reference.run if reference else lambda _: {}, specs, file), file.samples
-        ):
-            judge(call, sample.outputs)
-    try:
-        for call in generated_calls(replace(reference, inputs=specs)) if reference else ():
-            judge(call, {})
-    except CannotRun as reason:
-        doubt = reason
-    if not errors:
-        raise doubt or CannotRun("no input was accepted by both models; pass --samples")
-    require_variety(answers)
-    return Verification("verified", max(errors), len(errors))
-
-
-def _counterparts(specs: Mapping[str, InputSpec], candidate: Runner) -> list[str]:
-    """The candidate's name for each input."""
-    if specs.keys() == candidate.inputs.keys():
-        return list(specs)
-    if len(specs) == len(candidate.inputs) == 1:
-        return list(candidate.inputs)
-    raise MismatchError(f"the inputs are {list(candidate.inputs)} instead of {list(specs)}")
+    def _paired(self, expected: Arrays, got: Arrays) -> Arrays:
+        """Gives the result's outputs the source's names: by name if both have the same, else by position."""
+        if expected and len(expected) != len(got):
+            raise MismatchError(f"the outputs are {list(got)} instead of {list(expected)}")
+        named = got if expected.keys() == got.keys() else dict(zip(expected, got.values()))
+        return {name: value for name, value in named.items() if name not in self._random}
 
 
-def _common_inputs(reference: Runner, candidate: Runner) -> dict[str, InputSpec]:
-    """The reference's inputs, with the sizes that the candidate fixes and what only it knows."""
+def _counterparts(source: Runner, result: Runner) -> list[str]:
+    """Lists the result's name for each input of the source."""
+    if source.inputs.keys() == result.inputs.keys():
+        return list(source.inputs)
+    if len(source.inputs) == len(result.inputs) == 1:
+        return list(result.inputs)
+    raise MismatchError(f"the inputs are {list(result.inputs)} instead of {list(source.inputs)}")
+
+
+def _common_inputs(source: Runner, result: Runner) -> dict[str, InputSpec]:
+    """Returns the source's inputs, with the sizes that the result fixes and what only it knows."""
     specs = {}
-    for (name, spec), own in zip(reference.inputs.items(), _counterparts(reference.inputs, candidate)):
-        other = candidate.inputs[own]
+    for (name, spec), own in zip(source.inputs.items(), _counterparts(source, result)):
+        other = result.inputs[own]
         shape = other.shape if spec.shape is None else spec.shape
         if spec.shape and other.shape and len(spec.shape) == len(other.shape):
             shape = tuple(size or fixed for size, fixed in zip(spec.shape, other.shape))

@@ -1,6 +1,6 @@
 """Runs the signatures of a SavedModel, a frozen graph or a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,29 +12,43 @@ from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.session import open_session, outside_effect, variable_values
+from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import serving
-from rnnrewrite.graph.values import FLOAT_TYPES, attribute
-from rnnrewrite.graph.variables import VARIABLES
+from rnnrewrite.graph.trace import Value, origins
+from rnnrewrite.graph.values import FLOAT_TYPES, Node, attribute
+from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.verification.inputs.of_graphs import input_specs, precision
-from rnnrewrite.verification.reference.stand_ins import Reference
+from rnnrewrite.verification.reference import Reference
+from rnnrewrite.verification.reference.stand_ins import StandIns
 from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
 
 
 def open_reference(
     model: GraphModel, module: Module, keys: list[str], options: ReadOptions
-) -> dict[str, Runner]:
-    """On the CPU, with NumPy standing in for the ops that it lacks."""
+) -> dict[str, Reference]:
+    """Opens signatures on the CPU, with NumPy standing in for the ops that it lacks."""
     module = _trusted(serving(module, keys), options)
     specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
+    ops = {key: frozenset(node.op for _, node in _behind(module, [key])) for key in keys}
+    caveats, written = _shared_with_conversion(model, module), _written_variables(module, keys)
     with _loading():
-        reference = Reference(module, options.gate_order)
+        stand_ins = StandIns(module, options.gate_order)
         session = open_session(model, module)
+        session.stand_ins = stand_ins  # The session calls its functions.
         _require_finite_weights(module, session)
-    # Each runner holds on to the reference, whose functions the session calls.
+        snapshot = _snapshots(session, written) if written else None
     return {
-        key: Runner(specs[key], partial(_fetch, session, module, key), coarsest, reference.wants_longer)
+        key: Reference(
+            specs[key],
+            partial(_fetch, session, module, key),
+            coarsest,
+            ops[key],
+            stand_ins.probes[key],
+            snapshot,
+            caveats,
+        )
         for key in keys
     }
 
@@ -42,31 +56,78 @@ def open_reference(
 def open_as_saved(
     model: GraphModel, module: Module, keys: list[str], options: ReadOptions, *, any_device: bool = False
 ) -> dict[str, Runner]:
-    """With TensorFlow's own loader and kernels."""
+    """Opens signatures with TensorFlow's own loader and kernels."""
     import tensorflow as tf
 
     _trusted(module, options)
-    specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
+    specs = {key: input_specs(model, module, key) for key in keys}
     with _loading():
         if model.source.container is not Container.SAVED_MODEL or (
             any_device and not module.has_object_graph
         ):
             session = open_session(model, module, any_device=any_device)
-            return {key: Runner(specs[key], partial(_fetch, session, module, key), coarsest) for key in keys}
+            return {key: Runner(specs[key], partial(_fetch, session, module, key)) for key in keys}
         require_restorable(model.checkpoint)
         device = None if any_device else "CPU"
         with tf.device(device):
             loaded = tf.saved_model.load(str(model.source.path), list(module.meta_graph.meta_info_def.tags))
-    return {key: Runner(specs[key], partial(_call, loaded, key, device), coarsest) for key in keys}
+    return {key: Runner(specs[key], partial(_call, loaded, key, device)) for key in keys}
 
 
-def needs_reference(module: Module, keys: list[str]) -> bool:
-    """Whether the signatures hold ops that a CPU may lack. Some targets keep them."""
+def gpu_only_op(module: Module, keys: list[str]) -> str | None:
+    """Names an op of the signatures that a CPU may lack. Some targets keep them."""
+    for _, node in _behind(module, keys, *module.setup_nodes):
+        if node.op.startswith("Cudnn"):
+            return node.op
+        channels_first = attribute(node, "data_format", "").startswith("NC")
+        if channels_first and not node.op.startswith(("BiasAdd", "FusedBatchNorm")):
+            return f"channels-first {node.op}"
+    return None
+
+
+def _behind(module: Module, keys: list[str], *others: str) -> Iterator[tuple[Graph, Node]]:
     outputs = [tensor.node for key in keys for tensor in module.signatures[key].outputs.values()]
-    return any(
-        node.op.startswith("Cudnn") or attribute(node, "data_format", "").startswith("NC")
-        for _, node in module.nodes_behind([*outputs, *module.setup_nodes])
+    return module.nodes_behind([*outputs, *module.state_updates, *others])
+
+
+def _shared_with_conversion(model: GraphModel, module: Module) -> tuple[str, ...]:
+    """Says what reading did to a TensorFlow 1 graph, since both sides are read alike."""
+    if module.has_object_graph:
+        return ()
+    edits = {
+        "switched its dropout off": any(warning.startswith("dropout") for warning in model.warnings)
+        or (model.source.container is not Container.SAVED_MODEL and module.top.find("RandomUniform")),
+        "chose which updates of its state to keep": module.state_updates,
+    }
+    return tuple(f"the same code {edit} on both sides" for edit, made in edits.items() if made)
+
+
+def _written_variables(module: Module, keys: list[str]) -> list[Node]:
+    targets = (
+        origin.node
+        for graph, node in _behind(module, keys)
+        if node.op in ASSIGNMENTS or node.op.startswith(("ResourceScatter", "ResourceStridedSliceAssign"))
+        for origin in origins(Value(graph, graph.inputs(node)[0]))
+        if origin.op in VARIABLES
     )
+    return list({node.name: node for node in targets if node is not None}.values())
+
+
+def _snapshots(session: Any, variables: list[Node]) -> Callable[[], Callable[[], None]]:
+    import tensorflow as tf
+
+    reads, slots, writes = [], [], []
+    with session.graph.as_default() as graph:
+        for node in variables:
+            variable, dtype = graph.get_tensor_by_name(f"{node.name}:0"), node.attr["dtype"].type
+            slots.append(tf.compat.v1.placeholder(dtype))
+            if node.op == "VarHandleOp":
+                reads.append(tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype))
+                writes.append(tf.raw_ops.AssignVariableOp(resource=variable, value=slots[-1]))
+            else:
+                reads.append(variable)
+                writes.append(tf.raw_ops.Assign(ref=variable, value=slots[-1], validate_shape=False))
+    return lambda: partial(session.run, writes, dict(zip(slots, map(np.array, session.run(reads)))))
 
 
 def _trusted(module: Module, options: ReadOptions) -> Module:

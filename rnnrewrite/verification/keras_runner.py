@@ -1,6 +1,7 @@
-"""Runs a Keras file on the CPU, as the Keras that wrote it did."""
+"""Runs a Keras file on the CPU: a source as the Keras that wrote it did, and a result as Keras does today."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,115 +9,112 @@ import numpy as np
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.formats.keras import KerasModel, catalog
-from rnnrewrite.formats.keras.emit import emit
-from rnnrewrite.formats.keras.installed import explained, from_config, permitted_objects
-from rnnrewrite.formats.keras.model import Layer
-from rnnrewrite.formats.keras.nest import objects
+from rnnrewrite.formats.keras.installed import explained, neutral_keras, permitted_objects
+from rnnrewrite.formats.keras.model import Tensor, tensors_in
+from rnnrewrite.formats.keras.writing import save
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verification.inputs.of_keras import input_specs, layer_input, precision_of
+from rnnrewrite.verification.inputs.of_keras import input_specs, precision_of
+from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.keras_loading import as_written, load, read_with_weights
 from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 
 
-def open_keras(path: Path, options: ReadOptions) -> Runner:
-    """`options.weights` is used only if the file has no weights of its own."""
+def open_keras(path: Path, options: ReadOptions, *, fit_masks: bool) -> Reference:
+    """Opens a source. `fit_masks` gives a mask of the wrong length the meaning that it has in a graph."""
     model = read_with_weights(path, options)
     with as_written(model.release) as keras:
-        provided = permitted_objects(keras, model.source_config, options)
-        try:
-            built = load(keras, model, provided, options)
-        except RefusedError as error:
-            raise CannotLoad(str(error)) from error
-        specs = input_specs(model, built)
-        structure = model.network.inputs
+        from rnnrewrite.verification.reference.keras_as_written import run_channels_first_under_xla
+        from rnnrewrite.verification.reference.keras_probes import watch_layers
 
-        def call(inputs: list[Any]) -> Any:
-            if isinstance(structure, dict):
-                return built(dict(zip(sorted(structure), inputs)), training=False)
-            return built(inputs if len(inputs) > 1 else inputs[0], training=False)
-
-        return _runner(keras, built, call, specs, model.output_names, precision_of(model.layers()))
+        built = _built(keras, model, options)
+        run_channels_first_under_xla(built)
+        probes = watch_layers(keras, built, fit_masks=fit_masks)
+        return replace(_whole(keras, built, model), probes=probes)
 
 
-def layer_pairs(source: Path, result: Path, options: ReadOptions) -> list[tuple[str, Runner, Runner]]:
-    """Each layer that may have been rewritten, alone, from both files. No code of the model's runs."""
-    before, after = read_with_weights(source, options), read_with_weights(result, options)
-    counterparts = _rewritable(after)
-    pairs = []
-    for name, layers in _rewritable(before).items():
-        if len(counterparts.get(name, ())) != len(layers):
-            raise CannotRun(f"layer {name!r} has no counterpart in {result}")
-        for old, new in zip(layers, counterparts[name]):
-            spec = layer_input(old)
-            transposed = old.config.get("data_format") != new.config.get("data_format")
-            pairs.append((name, _alone(before, old, spec, False), _alone(after, new, spec, transposed)))
-    return pairs
+def open_keras_as_saved(path: Path, options: ReadOptions, *, for_gpu: bool) -> Runner:
+    """Opens a result with the installed Keras, as it is."""
+    model = read_with_weights(path, options)
+    if for_gpu and any(layer.config.get("data_format") == "channels_first" for layer in model.layers()):
+        return open_keras(path, options, fit_masks=False)
+    if cudnn := [layer.kind for layer in model.layers() if layer.is_a(*catalog.CUDNN)]:
+        raise CannotRun(f"the result holds a {cudnn[0]}, which its runtime cannot run on a CPU")
+    try:
+        with neutral_keras(model.release.generation) as keras:
+            reference = _whole(keras, _built(keras, model, options), model)
+    except RefusedError as error:
+        raise CannotRun(f"the result cannot be run: {error}") from error
+    return Runner(reference.inputs, reference.run)
 
 
-def _runner(
+def save_exposing_layers(path: Path, options: ReadOptions, folder: Path) -> Path:
+    """Writes a copy of a model that also has the outputs of its recurrent layers as outputs."""
+    model = read_with_weights(path, options)
+    network, kinds = model.network, catalog.RECURRENT | catalog.CONV_LSTM
+    read = [*tensors_in(network.outputs), *(tensor for call in network.calls for tensor in call.inputs)]
+    inner = [tensor for tensor in read if any(layer.kind in kinds for layer in tensor.call.layer.walk())]
+    network.outputs = list[Tensor](dict.fromkeys([*tensors_in(network.outputs), *inner]))
+    copy = folder / ("exposed.keras" if model.container == "archive" else "exposed.h5")
+    save(model, copy, model.container)
+    return copy
+
+
+def _built(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
+    provided = permitted_objects(keras, model.source_config, options)
+    try:
+        return load(keras, model, provided, options)
+    except RefusedError as error:
+        raise CannotLoad(str(error)) from error
+
+
+def _whole(keras: Any, built: Any, model: KerasModel) -> Reference:
+    structure = model.network.inputs
+
+    def call(inputs: list[Any]) -> Any:
+        if isinstance(structure, dict):
+            return built(dict(zip(sorted(structure), inputs)), training=False)
+        return built(inputs if len(inputs) > 1 else inputs[0], training=False)
+
+    specs = input_specs(model, built)
+    return traced(keras, built, call, specs, model.output_names, precision_of(model.layers()))
+
+
+def traced(
     keras: Any,
     built: Any,
     call: Callable[[list[Any]], Any],
     specs: dict[str, InputSpec],
     output_names: list[str],
     precision: str,
-) -> Runner:
+) -> Reference:
+    """Traces a call of a built model, so that it keeps its meaning once Keras is no longer patched."""
     import tensorflow as tf
 
-    from rnnrewrite.verification.reference.keras_as_written import run_channels_first_under_xla
-
-    run_channels_first_under_xla(built)
     signature = [tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype)) for spec in specs.values()]
     with explained(keras, "run it"):
-        traced = tf.function(call).get_concrete_function(signature)
-    traced.model = built  # A traced function holds its variables only weakly.
+        function = tf.function(call).get_concrete_function(signature)
+    function.model = built  # A traced function holds its variables only weakly.
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    ops = frozenset(node.op for node in nodes if node.op != "PyFuncStateless")
 
     def run(feed: Arrays) -> Arrays:
         with tf.device("/CPU:0"):
             given = [tf.constant(feed[name], spec.dtype) for name, spec in zip(specs, signature)]
-            outputs = tf.nest.flatten(traced(given))
+            outputs = tf.nest.flatten(function(given))
         names = output_names or map(str, range(len(outputs)))
         return {name: np.asarray(output) for name, output in zip(names, outputs)}
 
-    return Runner(specs, run, precision)
+    def snapshot() -> Callable[[], None]:
+        saved = [
+            (variable, variable.read_value()) for variable in function.variables if not variable.trainable
+        ]
 
+        def restore() -> None:
+            for variable, value in saved:
+                variable.assign(value)
 
-def _rewritable(model: KerasModel) -> dict[str, list[Layer]]:
-    """By name, with the two sides of a Bidirectional apart."""
-    found: dict[str, list[Layer]] = {}
-    for member in model.members():
-        inner = list(member.unwrapped())
-        for layer, side in zip(inner, ("_forward", "_backward") if len(inner) == 2 else ("",)):
-            known = layer.role == "builtin" and catalog.slots(layer.kind, layer.config)
-            if known and layer.is_a(*catalog.RECURRENT, *catalog.CONVOLUTIONS):
-                found.setdefault(member.name + side, []).append(layer)
-    return found
+        return restore
 
-
-def _alone(model: KerasModel, layer: Layer, spec: InputSpec, transposed: bool) -> Runner:
-    entry = emit(layer, model.release.generation, "hdf5")
-    for settings in (inner["config"] for inner in objects(entry) if isinstance(inner["config"], dict)):
-        settings.pop("batch_input_shape", None)
-    entry.pop("build_config", None)
-    if layer.kind in catalog.RECURRENT:
-        entry["config"]["stateful"] = False
-    else:  # One that works across channels is moved out of the layer along with a change of layout.
-        entry["config"]["activation"] = "linear"
-    with as_written(model.release) as keras:
-        import tensorflow as tf
-
-        provided = permitted_objects(keras, entry, ReadOptions())
-        with explained(keras, f"build layer {layer.name!r} alone"):
-            built = from_config(keras, entry, provided, ReadOptions())
-            rank = len(spec.shape or ())
-            to_last, to_first = [0, *range(2, rank), 1], [0, rank - 1, *range(1, rank - 1)]
-            shape = [(spec.shape or ())[axis] for axis in (to_last if transposed else range(rank))]
-            built(keras.Input(shape[1:], dtype=spec.dtype.name))
-            built.set_weights([weight.value for weight in layer.weights])
-
-        def call(inputs: list[Any]) -> Any:
-            if transposed:
-                return tf.transpose(built(tf.transpose(inputs[0], to_last)), to_first)
-            return built(inputs[0])
-
-        return _runner(keras, built, call, {"inputs": spec}, [], precision_of([layer]))
+    keeps_state = any(getattr(layer, "stateful", False) for layer in built._flatten_layers())
+    return Reference(specs, run, precision, ops, snapshot=snapshot if keeps_state else None)

@@ -1,210 +1,209 @@
-"""Verifies whole models: opens both sides by their format, and compares every signature that they share."""
+"""Verifies whole models: opens both sides, and compares every signature that they share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from tempfile import TemporaryDirectory
+from typing import TypeAlias, TypeVar
 
-from rnnrewrite.errors import InputError, MismatchError
-from rnnrewrite.formats.detect import Container, Source, detect
-from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
-from rnnrewrite.formats.reading import read_graphs
-from rnnrewrite.options import ReadOptions, VerifyOptions
+from rnnrewrite.errors import InputError, MismatchError, RefusedError
+from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
-from rnnrewrite.verification.compare import compare, generated_calls
-from rnnrewrite.verification.graph_runner import needs_reference, open_as_saved, open_reference
+from rnnrewrite.verification.compare import Pair, compare, compare_with_recording, merged
 from rnnrewrite.verification.inputs.sample_file import SampleFile, read_samples
-from rnnrewrite.verification.keras_runner import layer_pairs, open_keras
-from rnnrewrite.verification.onnx_runner import open_onnx
-from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
-from rnnrewrite.verification.states import carrying_state, has_states, in_chunks, starting_afresh
-from rnnrewrite.verification.tflite_runner import open_tflite
+from rnnrewrite.verification.keras_layers import layer_pairs
+from rnnrewrite.verification.reference import Reference
+from rnnrewrite.verification.runner import CannotLoad, CannotRun, Runner
+from rnnrewrite.verification.side import Side
+from rnnrewrite.verification.states import Stream, Streaming, carrying_state, states_of
 
-Runners: TypeAlias = dict[str, Runner]
-"""By signature. A SavedModel with several meta graphs puts their tags in front."""
+Converter: TypeAlias = Callable[[Side, Path], Side]
+"""Converts a source into a folder, and returns the result."""
 
-
-@dataclass(frozen=True)
-class Side:
-    """One of the two models."""
-
-    path: Path
-    read: ReadOptions
-    signature: str | None = None
-    """Only this one. By default, all."""
-    traced: Path | None = None
-    """For a Keras file: its graph, which answers for the masks on which Keras itself fails."""
-
-    def open(self, *, as_reference: bool) -> Runners:
-        source = detect(self.path)
-        if source.container is Container.ONNX:
-            return {DEFAULT_SIGNATURE: open_onnx(source.path)}
-        if source.container is Container.TFLITE:
-            return {DEFAULT_SIGNATURE: open_tflite(source.path)}
-        if source.container is Container.KERAS:
-            return {DEFAULT_SIGNATURE: self._with_fallback(open_keras(source.path, self.read))}
-        return self._open_graphs(source, as_reference)
-
-    def _open_graphs(self, source: Source, as_reference: bool) -> Runners:
-        model = read_graphs(source, self.read)
-        wanted = [(module, list(module.signatures)) for module in model.modules]
-        if self.signature is not None:
-            module, key = model.pick_signature(self.signature)
-            wanted = [(module, [key])]
-        runners: Runners = {}
-        for module, keys in wanted:
-            opener = open_reference if as_reference or needs_reference(module, keys) else open_as_saved
-            tags = ",".join(module.meta_graph.meta_info_def.tags) + "/" if len(wanted) > 1 else ""
-            runners |= {tags + key: runner for key, runner in opener(model, module, keys, self.read).items()}
-        if not runners:
-            raise CannotRun("it has no signature")
-        return runners
-
-    def _with_fallback(self, keras: Runner) -> Runner:
-        if self.traced is None:
-            return keras
-        graph = cache(
-            lambda: Side(self.traced or self.path, self.read).open(as_reference=True)[DEFAULT_SIGNATURE]
-        )
-        answered = False
-
-        def run(feed: Arrays) -> Arrays:
-            nonlocal answered
-            try:
-                outputs, answered = keras.run(feed), True
-            except Exception:
-                # The graph is our own work, so it never answers alone.
-                if not answered:
-                    raise
-                return graph().run(feed)
-            return outputs
-
-        return replace(keras, run=run)
+_R = TypeVar("_R", bound=Runner)
+_STAND_IN = "the result keeps ops that only a GPU runs, so NumPy stood in for them on both sides"
 
 
 @dataclass(frozen=True)
-class Streaming:
-    """How to drive a result whose states are inputs and outputs."""
+class Converters:
+    """Second conversions, for what the two files alone cannot show."""
 
-    initial: Arrays = field(default_factory=dict)
-    time_axis: int | None = None
-    sequences: tuple[str, ...] = ()
-    """The inputs that are to be fed in chunks, along `time_axis`."""
-    guessed: bool = False
-    """Nothing is known but the two files, so the source is asked whether it keeps state."""
+    to_stream: Converter
+    """Makes a graph that streams chunks of any length."""
+    alike: Converter | None = None
+    """Converts as the result was converted, where that is known."""
 
 
-def verify_models(source: Side, result: Side, options: VerifyOptions, streaming: Streaming) -> Verification:
-    """Raises MismatchError, or says whether the two could be compared."""
+def verify_models(source: Side, result: Side, options: VerifyOptions, converters: Converters) -> Verification:
+    """Raises MismatchError, or says whether the two were shown to be equal."""
     samples = None if options.samples is None else read_samples(options.samples)
     try:
-        return _verify(source, result, samples, options, streaming)
+        return _Verifier(source, result, options, samples, converters).run()
     except CannotRun as reason:
         return Verification("unverified", reason=str(reason))
-    except MismatchError as error:
-        if _is_random(source, options):
-            return Verification(
-                "unverified", reason="the source answers differently from one run to the next"
-            )
-        if streaming.time_axis is not None:
-            hint = "Only recurrent layers may look across steps"
-            raise MismatchError(f"fed in chunks, {error}. {hint}") from error
-        raise
 
 
-def _verify(
-    source: Side, result: Side, samples: SampleFile | None, options: VerifyOptions, streaming: Streaming
-) -> Verification:
-    recorded = samples is not None and all(sample.outputs for sample in samples.samples)
-    try:
-        references = source.open(as_reference=True)
-    except CannotRun as reason:
-        if {detect(side.path).container for side in (source, result)} == {Container.KERAS}:
-            pairs = layer_pairs(source.path, result.path, source.read)
-            return _merged(
-                {name: partial(compare, old, new, None, options) for name, old, new in pairs}, reason
-            )
-        if not recorded:
+@dataclass(frozen=True)
+class _Verifier:
+    source: Side
+    result: Side
+    options: VerifyOptions
+    samples: SampleFile | None
+    converters: Converters
+    has_head: bool = True
+
+    def run(self) -> Verification:
+        try:
+            references = self.source.open_source(fit_masks=not self.result.is_keras)
+        except CannotRun as reason:
+            return self._without_source(reason)
+        pairs = _paired(references, self._open_result())
+        self._require_samples_fit(references)
+        return _all_of({key: partial(self._signature, key, *pair) for key, pair in pairs.items()})
+
+    def _open_result(self) -> dict[str, Runner]:
+        try:
+            return self.result.open_result()
+        except CannotLoad as reason:
+            raise MismatchError(f"the result does not load: {reason}") from reason
+
+    def _without_source(self, reason: CannotRun) -> Verification:
+        """Makes the comparisons that are left when the source cannot be run whole."""
+        if self.source.is_keras and self.result.is_keras:
+            pairs = layer_pairs(self.source.path, self.result.path, self.source.read)
+            if pairs:
+                _all_of({name: partial(compare, pair, self.options) for name, pair in pairs.items()})
+            agreed = ". Its recurrent and convolutional layers agree, one by one" if pairs else ""
+            raise CannotRun(f"the source cannot be run: {reason}{agreed}")
+        samples = self.samples
+        if samples is None or not all(sample.outputs for sample in samples.samples):
             raise CannotRun(f"the source cannot be run: {reason}") from reason
-        references = {}
+        results = self._open_result()
+        self._require_samples_fit(results)
+        return _all_of(
+            {
+                key: partial(compare_with_recording, result, samples, self.options)
+                for key, result in results.items()
+                if self._samples_for(key, result)
+            }
+        )
+
+    def _samples_for(self, key: str, runner: Runner) -> SampleFile | None:
+        fits = self.samples is not None and self.samples.fits(key.rpartition("/")[2], runner.inputs)
+        return self.samples if fits else None
+
+    def _require_samples_fit(self, runners: Mapping[str, Runner]) -> None:
+        if self.samples and not any(self._samples_for(key, runner) for key, runner in runners.items()):
+            inputs = " or ".join(dict.fromkeys(str(list(runner.inputs)) for runner in runners.values()))
+            held = list(self.samples.samples[0].inputs)
+            raise InputError(f"{self.samples.path}: it holds {held}, and the model takes {inputs}")
+
+    def _signature(self, key: str, source: Reference, result: Runner) -> Verification:
+        if isinstance(result, Reference):
+            source = replace(source, caveats=(*source.caveats, _STAND_IN))
+        if not states_of(result) or states_of(source):
+            return self._compare(key, Pair(source, result, fits_masks=not self.result.is_keras))
+        with TemporaryDirectory() as scratch:
+            streaming = self.result.streaming or self._guess_streaming(key, source, result, Path(scratch))
+            if streaming.time_axis is None:
+                return self._compare(key, Pair(source, carrying_state(result, streaming.initial)))
+            try:
+                return self._stream(key, source, Stream(result, streaming), Path(scratch, "stream"))
+            except MismatchError as error:
+                hint = "Only recurrent layers may look across steps"
+                raise MismatchError(f"fed in chunks, {error}. {hint}") from error
+
+    def _compare(self, key: str, pair: Pair) -> Verification:
+        samples = self._samples_for(key, pair.source)
+        layers = partial(self._compare_layers, key, samples) if self.converters.alike else None
+        return compare(pair, self.options, samples, layers, has_head=self.has_head)
+
+    def _compare_layers(self, key: str, samples: SampleFile | None) -> Verification:
+        assert self.converters.alike
+        with TemporaryDirectory() as scratch:
+            source = self.source.exposing_layers(self.source.signature or key, Path(scratch))
+            result = _converted(self.converters.alike, source, Path(scratch))
+            converters = replace(self.converters, alike=None)
+            samples = samples and samples.without_outputs()
+            return _Verifier(source, result, self.options, samples, converters, has_head=False).run()
+
+    def _stream(self, key: str, source: Reference, stream: Stream, scratch: Path) -> Verification:
+        """Compares the result, fed in several chunks, with an answer for the whole sequence."""
+        steps = stream.steps_of(source)
+        if steps is None:
+            return self._compare(key, Pair(*stream.in_chunks(source), stream.chunk))
+        # The source has no answer for other lengths. A conversion that agrees with it gives them.
+        side = self._any_length(key, scratch)
+        assert side.streaming
+        (runner,) = side.open_result().values()
+        stand_in = Stream(runner, side.streaming)
+        parts = [self._compare(key, Pair(*stand_in.in_chunks(source)))]
+        if not stream.chunk or (steps > stream.chunk and steps % stream.chunk == 0):
+            fresh = self.source.open_source()[key] if source.snapshot else source
+            parts.append(self._compare(key, Pair(*stream.in_chunks(fresh))))
+        whole = stand_in.in_one_piece()
+        known = dict(zip(whole.inputs, source.inputs.values())) | dict(source.inputs)
+        specs = {name: replace(known[name], shape=spec.shape) for name, spec in whole.inputs.items()}
+        caveat = (
+            f"the source takes {steps} steps only, so longer streams were compared with a conversion of it"
+        )
+        whole = replace(whole, inputs=specs, precision=source.precision, caveats=(caveat,))
+        parts.append(compare(Pair(*stream.in_chunks(whole), stream.chunk), self.options, has_head=False))
+        return merged(parts)
+
+    def _any_length(self, key: str, scratch: Path) -> Side:
+        source = (
+            self.source if self.source.is_keras else replace(self.source, signature=key.rpartition("/")[2])
+        )
+        scratch.mkdir(exist_ok=True)
+        return _converted(self.converters.to_stream, source, scratch)
+
+    def _guess_streaming(self, key: str, source: Reference, result: Runner, scratch: Path) -> Streaming:
+        """Finds out how a file is to be fed, by making a streaming model of its source."""
+        try:
+            side = self._any_length(key, scratch)
+        except CannotRun:
+            if source.snapshot is None:
+                raise
+            return Streaming()
+        assert side.streaming
+        # A result with fewer states has only those of the stateful layers.
+        all_exposed = len(states_of(result)) > len(side.streaming.initial)
+        return side.streaming if all_exposed else Streaming(side.streaming.initial)
+
+
+def _converted(convert: Converter, source: Side, folder: Path) -> Side:
     try:
-        candidates = result.open(as_reference=False)
-    except CannotLoad as reason:
-        raise MismatchError(f"the result does not load, so the source may be damaged: {reason}") from reason
-
-    comparisons, unused = {}, samples
-    for key, (reference, candidate) in _paired(references, candidates).items():
-        if reference is not None and has_states(candidate) and not has_states(reference):
-            if streaming.guessed and not _keeps_state(source, key):
-                candidate = starting_afresh(candidate)
-            elif streaming.time_axis is None:
-                candidate = carrying_state(candidate, streaming.initial)
-            else:
-                reference, candidate = in_chunks(
-                    candidate, reference, streaming.sequences, streaming.time_axis, streaming.initial
-                )
-        fits = samples is not None and samples.fits(key.rpartition("/")[2], (reference or candidate).inputs)
-        unused = None if fits else unused
-        if reference is not None or fits:
-            comparisons[key] = partial(compare, reference, candidate, samples if fits else None, options)
-    if unused is not None:
-        inputs = " or ".join(
-            dict.fromkeys(str(list(each.inputs)) for each in (references or candidates).values())
-        )
-        raise InputError(
-            f"{unused.path}: it holds {list(unused.samples[0].inputs)}, and the model takes {inputs}"
-        )
-    return _merged(comparisons, CannotRun("nothing was compared"))
+        return convert(source, folder)
+    except (RefusedError, InputError) as error:
+        raise CannotRun(f"the second conversion that it takes to tell was refused: {error}") from error
 
 
-def _paired(references: Runners, candidates: Runners) -> dict[str, tuple[Runner | None, Runner]]:
-    if not references:
-        return {key: (None, candidate) for key, candidate in candidates.items()}
-    if len(references) == len(candidates) == 1:
-        (candidate,) = candidates.values()
-        return {key: (reference, candidate) for key, reference in references.items()}
-    shared = {key: (references[key], candidates[key]) for key in references if key in candidates}
+def _paired(sources: Mapping[str, _R], results: Mapping[str, Runner]) -> dict[str, tuple[_R, Runner]]:
+    if len(sources) == len(results) == 1:
+        (result,) = results.values()
+        return {key: (source, result) for key, source in sources.items()}
+    shared = {key: (sources[key], results[key]) for key in sources if key in results}
     if not shared:
-        raise InputError(
-            f"the models share no signature; pass --signature with one of: {', '.join(references)}"
-        )
-    if len(candidates) > 1 and (lost := references.keys() - candidates.keys()):
+        raise InputError(f"the models share no signature; pass --signature with one of: {', '.join(sources)}")
+    if len(results) > 1 and (lost := sources.keys() - results.keys()):
         raise MismatchError(f"the result lacks signature {min(lost)!r}")
-    return dict(shared)
+    return shared
 
 
-def _merged(comparisons: Mapping[str, Callable[[], Verification]], if_none: CannotRun) -> Verification:
-    """A mismatch anywhere counts, even if something else could not be run."""
-    done, doubt = [], None if comparisons else if_none
+def _all_of(comparisons: Mapping[str, Callable[[], Verification]]) -> Verification:
+    """Makes every comparison. A mismatch anywhere counts, even if something else could not be run."""
+    done, doubt = [], None
     for name, comparison in comparisons.items():
         prefix = f"{name}: " if len(comparisons) > 1 else ""
         try:
-            done.append(comparison())
+            part = comparison()
+            done.append(replace(part, left_out=tuple(prefix + entry for entry in part.left_out)))
         except CannotRun as reason:
             doubt = doubt or CannotRun(f"{prefix}{reason}")
         except MismatchError as error:
             raise MismatchError(f"{prefix}{error}") from error
     if doubt is not None:
         raise doubt
-    return Verification(
-        "verified", max(each.max_error or 0.0 for each in done), sum(each.samples for each in done)
-    )
-
-
-def _keeps_state(source: Side, key: str) -> bool:
-    runner = source.open(as_reference=True)[key]
-    call = next(generated_calls(runner))
-    return any((value != call.outputs[name]).any() for name, value in runner.run(call.inputs).items())
-
-
-def _is_random(source: Side, options: VerifyOptions) -> bool:
-    try:
-        first, second = source.open(as_reference=True), source.open(as_reference=True)
-        for key in first:
-            compare(first[key], second[key], None, options)
-    except MismatchError:
-        return True
-    except CannotRun:
-        pass
-    return False
+    return merged(done)

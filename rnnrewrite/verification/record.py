@@ -7,11 +7,12 @@ from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verification.compare import generated_calls, given_calls
 from rnnrewrite.verification.graph_runner import open_as_saved
 from rnnrewrite.verification.inputs.sample_file import Sample, SampleFile, read_samples, write_samples
-from rnnrewrite.verification.models import Side
+from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.runner import CannotRun
+from rnnrewrite.verification.side import Side
+from rnnrewrite.verification.trial import Trial
 
 
 def record(
@@ -29,17 +30,22 @@ def record(
     with staged(output, [*source.paths, *options.files, *filter(None, [samples])], force=force) as staging:
         try:
             if source.container in (Container.KERAS, Container.ONNX, Container.TFLITE):
-                (runner,) = Side(source.path, options).open(as_reference=True).values()
+                (runner,) = Side(source.path, options).open_source().values()
             else:
                 graphs = read_graphs(source, options)
                 module, key = graphs.pick_signature(signature)
-                runner = open_as_saved(graphs, module, [key], options, any_device=True)[key]
+                saved = open_as_saved(graphs, module, [key], options, any_device=True)[key]
+                runner = Reference(saved.inputs, saved.run)
                 device = _device()
             if given is not None and not given.fits(given.signature, runner.inputs):
                 raise InputError(f"{given.path}: the model takes {list(runner.inputs)}")
-            calls = given_calls(runner.run, runner.inputs, given) if given else generated_calls(runner)
+            trial = Trial(runner)
+            if given:
+                trial.run_samples(given)
+            else:
+                trial.run_ordinary()
             recording = SampleFile(
-                staging, [Sample(call.inputs, call.outputs) for call in calls], device, key
+                staging, [Sample(call.inputs, call.outputs) for call in trial.calls], device, key
             )
         except CannotRun as reason:
             raise RefusedError(f"{model} does not run on this host: {reason}") from reason

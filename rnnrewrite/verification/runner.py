@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,10 @@ class InputSpec:
     """Strings that the model's vocabulary knows."""
     batch: int | None = None
     """The only batch size that fits the model's state, although the shape may allow any."""
+    value: float | None = None
+    """What a switch such as `training` or `keep_prob` is set to at inference."""
+    ragged: Literal["values", "splits"] | None = None
+    """The part of a ragged tensor that this is: all rows' steps in one list, or where each row starts."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,6 @@ class Runner:
     inputs: Mapping[str, InputSpec]
     run: Callable[[Arrays], Arrays]
     """Outputs come in the model's order, where it has one."""
-    precision: str = "float32"
-    """The coarsest float type computed in: float32, float16 or bfloat16. It sets the tolerance."""
-    wants_longer: Callable[[], bool] = lambda: False
-    """Whether some recurrent layer has so far seen too few steps to show how it carries its state."""
 
 
 class CannotRun(Exception):

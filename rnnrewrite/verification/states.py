@@ -1,23 +1,127 @@
 """Drives a model whose states are inputs and outputs, so that it can be compared with one that hides them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
 
+from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.runner import Arrays, InputSpec, Runner
 
 _IN, _OUT = "state_in_", "state_out_"
 
 
-def has_states(runner: Runner) -> bool:
-    return any(name.startswith(_IN) for name in runner.inputs)
+@dataclass(frozen=True)
+class Streaming:
+    """How to drive a result whose states are inputs and outputs."""
+
+    initial: Arrays = field(default_factory=dict)
+    """The saved states of stateful layers, which last from one call to the next."""
+    time_axis: int | None = None
+    """None unless the result is to be fed in chunks."""
+    sequences: tuple[str, ...] = ()
+    """The inputs that are cut into chunks."""
 
 
-def _split_inputs(runner: Runner) -> tuple[dict[str, InputSpec], dict[str, InputSpec]]:
-    states = {name: spec for name, spec in runner.inputs.items() if name.startswith(_IN)}
-    return {name: spec for name, spec in runner.inputs.items() if name not in states}, states
+def states_of(runner: Runner) -> dict[str, InputSpec]:
+    return {name: spec for name, spec in runner.inputs.items() if name.startswith(_IN)}
+
+
+def carrying_state(runner: Runner, initial: Arrays) -> Runner:
+    """Starts each call from the states that the last one left."""
+    states = _zeros(states_of(runner), 1) | initial
+    return Runner(_other_inputs(runner), lambda feed: _advance(runner, feed, states))
+
+
+class Stream:
+    """A result that takes its sequences in chunks."""
+
+    def __init__(self, runner: Runner, streaming: Streaming) -> None:
+        assert streaming.time_axis is not None
+        self._runner, self._axis, self._sequences = runner, streaming.time_axis, streaming.sequences
+        self._initial = streaming.initial
+        self.chunk = self.steps_of(runner)
+        """The only number of steps that it takes, if there is one."""
+
+    def steps_of(self, runner: Runner) -> int | None:
+        """Returns the number of steps that a model with these sequences is fixed to."""
+        shape = (runner.inputs.get(self._sequences[0]) or next(iter(runner.inputs.values()))).shape
+        return shape[self._axis] if shape else None
+
+    def in_one_piece(self) -> Reference:
+        """Feeds it each sequence whole, so that it can stand for a source of a fixed length."""
+        lasting = dict(self._initial)
+
+        def snapshot() -> Callable[[], None]:
+            saved = dict(lasting)
+            return lambda: lasting.update(saved)
+
+        def run(feed: Arrays) -> Arrays:
+            return self._feed(feed, [0, feed[self._sequences[0]].shape[self._axis]], lasting)[0]
+
+        return Reference(self._inputs(), run, snapshot=snapshot if lasting else None)
+
+    def in_chunks(self, whole: Reference) -> tuple[Reference, Runner]:
+        """Returns `whole`, and a runner that answers like it by feeding this a chunk at a time."""
+        lasting = dict(self._initial)
+        axis = self._axis
+        shapes: dict[tuple[int, ...], dict[str, tuple[int, ...]]] = {}
+
+        def run_whole(feed: Arrays) -> Arrays:
+            outputs = whole.run(feed)
+            key = max(feed.values(), key=np.ndim).shape[:2]
+            shapes[key] = {name: value.shape for name, value in outputs.items()}
+            return outputs
+
+        def run_chunks(feed: Arrays) -> Arrays:
+            steps, wanted = (
+                feed[self._sequences[0]].shape[axis],
+                shapes[max(feed.values(), key=np.ndim).shape[:2]],
+            )
+            cuts = (
+                range(0, steps + 1, self.chunk) if self.chunk else sorted({0, steps // 3, steps - 1, steps})
+            )
+            answers = self._feed(feed, list(cuts), lasting)
+            # The source's shape tells an output for each step from one for the last.
+            return {
+                name: last
+                if last.shape == wanted.get(name, [*wanted.values()][position]) or last.ndim <= axis
+                else np.concatenate([answer[name] for answer in answers], axis)
+                for position, (name, last) in enumerate(answers[-1].items())
+            }
+
+        return replace(whole, run=run_whole), Runner(self._inputs(), run_chunks)
+
+    def _inputs(self) -> dict[str, InputSpec]:
+        """Returns its inputs but the states, with sequences of any length."""
+        specs, axis = _other_inputs(self._runner), self._axis
+        for name in self._sequences:
+            shape = specs[name].shape or ()
+            specs[name] = replace(specs[name], shape=(*shape[:axis], None, *shape[axis + 1 :]))
+        return specs
+
+    def _feed(self, feed: Arrays, cuts: list[int], lasting: Arrays) -> list[Arrays]:
+        states = _zeros(states_of(self._runner), feed[self._sequences[0]].shape[1 - self._axis]) | lasting
+        answers = [_advance(self._runner, self._chunk(feed, *span), states) for span in pairwise(cuts)]
+        lasting.update({name: states[name] for name in lasting})
+        return answers
+
+    def _chunk(self, feed: Arrays, start: int, stop: int) -> Arrays:
+        chunk = {}
+        for name, value in feed.items():
+            if name in self._sequences:
+                chunk[name] = value[(slice(None),) * self._axis + (slice(start, stop),)]
+            else:
+                is_length = value.dtype.kind in "iu" and value.ndim == 1
+                chunk[name] = (
+                    np.clip(value - start, 0, stop - start).astype(value.dtype) if is_length else value
+                )
+        return chunk
+
+
+def _other_inputs(runner: Runner) -> dict[str, InputSpec]:
+    return {name: spec for name, spec in runner.inputs.items() if not name.startswith(_IN)}
 
 
 def _zeros(specs: Mapping[str, InputSpec], batch: int) -> Arrays:
@@ -31,72 +135,3 @@ def _advance(runner: Runner, feed: Arrays, states: Arrays) -> Arrays:
     outputs = runner.run(feed | states)
     states.update({name: outputs.pop(_OUT + name.removeprefix(_IN)) for name in states})
     return outputs
-
-
-def carrying_state(runner: Runner, initial: Arrays) -> Runner:
-    """Each call starts from the states that the last one left."""
-    inputs, specs = _split_inputs(runner)
-    states = _zeros(specs, 1) | initial
-    return replace(runner, inputs=inputs, run=lambda feed: _advance(runner, feed, states))
-
-
-def starting_afresh(runner: Runner) -> Runner:
-    """Each call starts from zeros. The first axis of the inputs is taken for the batch."""
-    inputs, specs = _split_inputs(runner)
-
-    def run(feed: Arrays) -> Arrays:
-        return _advance(runner, feed, _zeros(specs, len(max(feed.values(), key=np.ndim))))
-
-    return replace(runner, inputs=inputs, run=run)
-
-
-def in_chunks(
-    runner: Runner, whole: Runner, sequences: Sequence[str], axis: int, initial: Arrays
-) -> tuple[Runner, Runner]:
-    """`whole`, and a runner that answers like it by feeding `runner` a chunk at a time.
-
-    `initial` names the states of stateful layers, which also last from one call to the next.
-    """
-    inputs, specs = _split_inputs(runner)
-    chunk = (inputs[sequences[0]].shape or ())[axis]
-    lasting = dict(initial)
-    shapes: dict[str | int, tuple[int, ...]] = {}
-
-    def run_whole(feed: Arrays) -> Arrays:
-        outputs = whole.run(feed)
-        shapes.update({position: value.shape for position, value in enumerate(outputs.values())})
-        shapes.update({name: value.shape for name, value in outputs.items()})
-        return outputs
-
-    def run_chunks(feed: Arrays) -> Arrays:
-        batch, steps = (feed[sequences[0]].shape[at] for at in (1 - axis, axis))
-        cuts = range(0, steps + 1, chunk) if chunk else sorted({0, steps // 3, steps - 1, steps})
-        states = _zeros(specs, batch) | lasting
-        answers = [_advance(runner, _chunk(feed, sequences, axis, *span), states) for span in pairwise(cuts)]
-        lasting.update({name: states[name] for name in lasting})
-        return {
-            name: last
-            if last.shape == shapes.get(name, shapes[position]) or last.ndim <= axis
-            else np.concatenate([answer[name] for answer in answers], axis)
-            for position, (name, last) in enumerate(answers[-1].items())
-        }
-
-    def whole_spec(name: str, spec: InputSpec) -> InputSpec:
-        if name not in sequences or not spec.shape:
-            return spec
-        steps = (whole.inputs.get(name, spec).shape or spec.shape)[axis] or (chunk and 3 * chunk)
-        return replace(spec, shape=(*spec.shape[:axis], steps, *spec.shape[axis + 1 :]))
-
-    whole_inputs = {name: whole_spec(name, spec) for name, spec in inputs.items()}
-    return replace(whole, run=run_whole), replace(runner, inputs=whole_inputs, run=run_chunks)
-
-
-def _chunk(feed: Arrays, sequences: Sequence[str], axis: int, start: int, stop: int) -> Arrays:
-    chunk = {}
-    for name, value in feed.items():
-        if name in sequences:
-            chunk[name] = value[(slice(None),) * axis + (slice(start, stop),)]
-        else:
-            is_length = value.dtype.kind in "iu" and value.ndim == 1
-            chunk[name] = np.clip(value - start, 0, stop - start).astype(value.dtype) if is_length else value
-    return chunk

@@ -1,14 +1,12 @@
 """When two sets of outputs count as equal."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnrewrite.errors import MismatchError
 from rnnrewrite.options import VerifyOptions
-from rnnrewrite.verification.runner import Arrays, CannotRun
 
 _DEFAULTS = {
     "float32": (1e-5, 1e-4, 2e-6),
@@ -16,6 +14,18 @@ _DEFAULTS = {
     "float16": (1e-2, 1e-2, 4e-3),
     "bfloat16": (4e-2, 4e-2, 3e-2),
 }
+
+_RATIO, _SMALLEST_PROBABILITY = 5e-3, 1e-30
+
+
+class Gap(NamedTuple):
+    """How far apart two answers are."""
+
+    excess: float
+    """The worst error, as a multiple of what is allowed. Above 1 the answers differ."""
+    error: float = 0
+    """The largest error."""
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,45 +39,63 @@ class Tolerance:
     atol: float
     of_spread: float
     rtol: float
+    by_ratio: bool = False
+    """Probabilities must also agree by ratio, since a saturated softmax shows its errors in no other way."""
 
     @staticmethod
-    def of(options: VerifyOptions, *precisions: str) -> "Tolerance":
+    def of(options: VerifyOptions, *precisions: str, has_softmax: bool = False) -> "Tolerance":
         atol, of_spread, rtol = max(_DEFAULTS[precision] for precision in precisions)
+        if options.atol is None and options.rtol is None:
+            return Tolerance(atol, of_spread, rtol, has_softmax and set(precisions) == {"float32"})
         atol = atol if options.atol is None else options.atol
         return Tolerance(atol, of_spread, rtol) if options.rtol is None else Tolerance(atol, 0, options.rtol)
 
-    def largest_error(self, expected: Arrays, got: Arrays, where: str) -> float:
-        """Outputs pair up by name if both sides have the same names, and otherwise by position."""
-        if len(expected) != len(got):
-            raise MismatchError(f"the outputs are {list(got)} instead of {list(expected)}")
-        counterparts = [got[name] for name in expected] if expected.keys() == got.keys() else got.values()
-        pairs = zip(expected.items(), counterparts)
-        return max((self._error(f"output {name!r}", a, b, where) for (name, a), b in pairs), default=0.0)
-
-    def _error(self, name: str, expected: NDArray[Any], got: NDArray[Any], where: str) -> float:
+    def gap(self, expected: NDArray[Any], got: NDArray[Any]) -> Gap:
         if expected.shape != got.shape:
-            raise MismatchError(
-                f"{name} has shape {list(got.shape)} instead of {list(expected.shape)} {where}"
-            )
-        if expected.dtype.kind in "OSUbiu":
-            if differing := np.count_nonzero(expected != got):
-                raise MismatchError(f"{name} differs in {differing} of {expected.size} values {where}")
-            return 0.0
+            return Gap(np.inf, 0, f"has shape {list(got.shape)} instead of {list(expected.shape)}")
+        if is_discrete(expected):
+            differing = int(np.count_nonzero(expected != got))
+            return Gap(2 * differing, 0, f"differs in {differing} of {expected.size} values")
         expected, got = (
             np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
             for array in (expected, got)
         )
-        finite = np.isfinite(expected)
         if not np.array_equal(expected[np.isinf(expected)], got[np.isinf(expected)]):
-            raise MismatchError(f"{name} is finite where it should be infinite {where}")
-        expected, errors = expected[finite], np.abs(expected[finite] - got[finite])
+            return Gap(np.inf, 0, "is finite where it should be infinite")
+        finite = np.isfinite(expected)
+        gap = self._by_difference(expected[finite], got[finite])
+        if self.by_ratio and gap.excess <= 1 and _are_probabilities(expected):
+            return max(gap, _by_ratio(expected, got)._replace(error=gap.error))
+        return gap
+
+    def _by_difference(self, expected: NDArray[Any], got: NDArray[Any]) -> Gap:
+        errors = np.abs(expected - got)
+        largest = float(errors.max(initial=0))
+        if largest <= self.atol / 4:  # Spares sorting a large output.
+            return Gap(largest and largest / self.atol, largest)
         allowed = self.atol + self.of_spread * _spread(expected) + self.rtol * np.abs(expected)
-        if not (errors <= allowed).all():
-            worst = np.argmax(np.nan_to_num(errors - allowed, nan=np.inf))
-            raise MismatchError(
-                f"{name} is off by {errors[worst]:.2g} {where}, and {allowed[worst]:.2g} is allowed"
-            )
-        return float(errors.max(initial=0))
+        with np.errstate(all="ignore"):
+            excesses = np.nan_to_num(np.where(errors == 0, 0, errors / allowed), nan=np.inf, posinf=np.inf)
+        worst = np.argmax(excesses)
+        return Gap(
+            excesses[worst], largest, f"is off by {errors[worst]:.2g} ({allowed[worst]:.2g} is allowed)"
+        )
+
+
+def is_discrete(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "OSUbiu"
+
+
+def _are_probabilities(values: NDArray[Any]) -> bool:
+    if values.dtype.kind != "f" or not values.size or not values.ndim or values.min() < 0:
+        return False
+    return bool(np.allclose(values.sum(-1), 1, rtol=0, atol=1e-4))
+
+
+def _by_ratio(expected: NDArray[Any], got: NDArray[Any]) -> Gap:
+    logs = [np.log(np.maximum(values, _SMALLEST_PROBABILITY)) for values in (expected, got)]
+    worst = float(np.abs(logs[0] - logs[1]).max())
+    return Gap(worst / _RATIO, 0, f"holds a probability that is off by a factor of {np.exp(worst):.4g}")
 
 
 def _spread(values: NDArray[Any]) -> NDArray[Any]:
@@ -80,19 +108,3 @@ def _spread(values: NDArray[Any]) -> NDArray[Any]:
         if distances.any()
         else distances
     )
-
-
-def require_numbers(outputs: Arrays) -> None:
-    """An answer that is NaN proves nothing."""
-    for name, value in outputs.items():
-        if value.dtype.kind in "fV" and np.isnan(value).any():
-            raise CannotRun(f"output {name!r} is not finite")
-
-
-def require_variety(answers: list[Arrays]) -> None:
-    """A classifier that gives one label whatever it is fed would do so with any weights."""
-    for name in answers[0]:
-        values = [answer[name].ravel() for answer in answers]
-        if values[0].dtype.kind not in "OSUbiu" or len(np.unique(np.concatenate(values))) > 1:
-            return
-    raise CannotRun("its answer is the same for every input that was tried; pass --samples with varied ones")

@@ -1,4 +1,4 @@
-"""Damages the fixtures at random. The only outcomes allowed are a result and one of our errors."""
+"""Damages the fixtures at random. The only outcomes allowed are a result and an error raised on purpose."""
 
 import os
 import random
@@ -89,12 +89,13 @@ def test_a_mutant_gives_a_result_or_one_of_our_errors(name, seed, in_worker, tmp
     try:
         assert rnnrewrite.check(model, target=chance.choice(["portable", "rocm", "litert"])).path == model
     except rnnrewrite.RnnRewriteError as error:
-        assert "\n" not in str(error)
+        assert "\n" not in str(error) and not isinstance(error, rnnrewrite.InternalError)
     try:
         in_worker(partial(rnnrewrite.convert, model, output, **options), model, output)
         expected = ["in", output.name]
     except rnnrewrite.RnnRewriteError as error:
-        # A worker reports a foreign exception, a hang and its own death as errors of ours too.
-        assert not re.search("^unexpected|the timeout|died .(exit status|Killed)", str(error))
+        assert not isinstance(error, rnnrewrite.InternalError)
+        # A worker reports a hang and its own death as errors of ours too.
+        assert not re.search("the timeout|died .(exit status|Killed)", str(error))
         expected = ["in"]
     assert (names_in(tmp_path), contents(model.parent)) == (expected, before)

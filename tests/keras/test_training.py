@@ -136,3 +136,15 @@ def test_a_layer_with_no_generic_form_raises():
 def test_it_imports_with_nothing_but_the_standard_library():
     command = [sys.executable, "-S", "-c", "from rnnrewrite import portable"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+
+def test_blocks_that_overlap_without_nesting_leave_keras_as_it_was():
+    model = subclassed(keras)
+    before = [dict(vars(owner)) for owner in (keras.layers.LSTM, tf_keras.layers.GRU, tf_keras.Model)]
+    first, second = portable(), portable()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert unportable_ops(model, TOKENS) == set()
+    second.__exit__(None, None, None)
+    assert before == [dict(vars(owner)) for owner in (keras.layers.LSTM, tf_keras.layers.GRU, tf_keras.Model)]

@@ -111,7 +111,7 @@ def test_a_random_model_is_neither_verified_nor_a_mismatch(tmp_path):
 
 def with_head(folder, head, seed, front=lambda x: x, shape=(None, None, 2)):
     layer = keras.layers.GRU(3)
-    layer(front(tf.zeros([size or 800 for size in shape])))
+    layer(front(tf.zeros([size or 2 for size in shape])))
     randomised(layer).cell.recurrent_kernel.assign(normal(3, 9, seed=seed))
     variables = [each.value for each in layer.variables]
     return save_function(folder, lambda x: head(layer(front(x))), variables, x=list(shape))
@@ -137,7 +137,7 @@ def test_another_recurrent_kernel_is_never_hidden(options, tmp_path):
 
 def test_one_label_for_every_input_proves_nothing(tmp_path):
     source = with_head(tmp_path / "in", lambda y: tf.argmax(y + np.float32([9, 0, 0]), 1), seed=1)
-    assert "same for every input" in rnnrewrite.convert(source, tmp_path / "out").verification.reason
+    assert "hardly depend on" in rnnrewrite.verify(source, source).reason
 
 
 def test_a_stateful_model_is_fed_its_own_batch_size_whatever_its_signature_allows(tmp_path):
@@ -147,4 +147,4 @@ def test_a_stateful_model_is_fed_its_own_batch_size_whatever_its_signature_allow
     variables = [each.value for each in (*randomised(layer).variables, *layer.states)]
     with host("cuda"):
         source = save_function(tmp_path / "in", layer, variables, x=[None, None, 2])
-    assert rnnrewrite.convert(source, tmp_path / "out", verify="require").verification.samples == 9
+    assert rnnrewrite.convert(source, tmp_path / "out", verify="require").verification.samples == 11

@@ -23,7 +23,7 @@ _CELL_KEYS = (
         for setting in ("initializer", "regularizer", "constraint")
     ),
 )
-_NATIVE_ACTIVATIONS = {"tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "softplus", "elu"}
+_NATIVE_ACTIVATIONS = {"tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "elu"}
 
 
 def activation_name(setting: Any) -> str | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, op
-from rnnrewrite.graph.values import DOUBLE
+from rnnrewrite.graph.values import DOUBLE, INT32
 from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
 from rnnrewrite.recurrence.activations import Activation
 from rnnrewrite.recurrence.lower.adapters import in_single_precision, without_projection
@@ -23,7 +23,6 @@ _NAMES = {
     "linear": "Affine",
     "relu": "Relu",
     "sigmoid": "Sigmoid",
-    "softplus": "Softplus",
     "softsign": "Softsign",
     "tanh": "Tanh",
 }
@@ -44,6 +43,8 @@ def _coefficient_lists(cell: Cell) -> dict[str, list[float]]:
 
 
 def why_not_native(cell: Cell, dtype: int, target: Target) -> str | None:
+    if any(activation.name == "softplus" for activation in cell.activations):
+        return f"onnxruntime's {cell.kind.value} overflows in softplus above 88"
     if unknown := [activation.name for activation in cell.activations if activation.name not in _NAMES]:
         return f"ONNX's {cell.kind.value} has no {unknown[0]} activation"
     if dtype == DOUBLE:
@@ -87,15 +88,27 @@ def lower_to_onnx(recurrence: Recurrence) -> Result:
         "W": reordered(ops.transpose(weights.kernel, 1, 0)),
         "R": reordered(ops.transpose(weights.recurrent_kernel, 1, 0)),
         "B": ops.concat([reordered(weights.bias), recurrent_bias], 0),
-        **dict(zip(("initial_h", "initial_c"), recurrence.initial)),
-    }
-    operands = {
-        "X": recurrence.inputs,
-        **{name: ops.expand(value, 0) for name, value in per_direction.items()},
     }
     packing = None if recurrence.mask is None else Packing(recurrence)
+    inputs, lengths = recurrence.inputs, None
     if packing is not None:
-        operands |= {"X": packing.inputs, "sequence_lens": op("Maximum", packing.lengths, 1)}
+        inputs, lengths = packing.inputs, op("Maximum", packing.lengths, 1)
+    elif cell.kind is Kind.GRU:  # Without lengths it aborts on no steps as well.
+        lengths = op("Fill", ops.vector(recurrence.batch), recurrence.steps)
+
+    # onnxruntime aborts its process on an empty batch. That is passed as one row of no steps, with no copy.
+    rows = op("Maximum", recurrence.batch, 1)
+
+    def at_least_one_row(value: Expr, dtype: int, *row: int) -> Expr:
+        return _first(ops.concat([value, ops.full([1, *row], 0, dtype)], 0), rows)
+
+    for name, state in zip(("initial_h", "initial_c"), recurrence.initial):
+        per_direction[name] = at_least_one_row(state, dtype, cell.units)
+    operands = {
+        "X": ops.reshape(inputs, -1, rows, ops.size(weights.kernel, 0)),
+        **{name: ops.expand(value, 0) for name, value in per_direction.items()},
+        **({} if lengths is None else {"sequence_lens": at_least_one_row(lengths, INT32)}),
+    }
     description = {
         "op": cell.kind.value,
         "operands": list(operands),
@@ -103,8 +116,17 @@ def lower_to_onnx(recurrence: Recurrence) -> Result:
         "backward": recurrence.backward,
     }
     node = opaque(description, list(operands.values()), [dtype] * (1 + len(recurrence.initial)))
-    steps, batch = recurrence.steps, recurrence.batch
-    final = [ops.reshape(node[1 + at], -1, cell.units) for at in range(len(recurrence.initial))]
+    final = [
+        _first(ops.reshape(node[1 + at], -1, cell.units), recurrence.batch)
+        for at in range(len(recurrence.initial))
+    ]
     if packing is None:
-        return Result(ops.reshape(node[0], steps, batch, cell.units), tuple(final))
+        # After no steps onnxruntime gives zeros, and a stream would lose its state.
+        stepped = op("Greater", recurrence.steps, 0)
+        final = [ops.select(stepped, *states) for states in zip(final, recurrence.initial)]
+        return Result(ops.reshape(node[0], recurrence.steps, -1, cell.units), tuple(final))
     return Result(packing.outputs(node[0]), tuple(map(packing.unless_empty, final, recurrence.initial)))
+
+
+def _first(value: Expr, rows: Expr) -> Expr:
+    return op("StridedSlice", value, [0], ops.vector(rows), [1])

@@ -47,7 +47,7 @@ class Packing:
         every = ops.indices(steps * batch)
         sources = op("TensorScatterUpdate", every, ops.reshape(places, -1, 1), every)
         rows = ops.reshape(recurrence.inputs, -1, ops.size(recurrence.inputs, 2))
-        return ops.gather(rows, ops.reshape(sources, steps, batch))
+        return ops.gather(rows, ops.reshape(sources, steps, -1))
 
     def _fetch(self, first: Expr, packed: Expr, counts: Expr, width: int) -> Expr:
         """Each row's value after its `counts` steps, and `first` after none."""

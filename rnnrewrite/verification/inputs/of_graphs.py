@@ -1,15 +1,18 @@
 """What a graph reveals about the values that its inputs should have."""
 
+import re
 from collections.abc import Iterator
 from itertools import islice
+from typing import Literal
 
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.session import asset_files
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import Module
-from rnnrewrite.graph.trace import Value, origins
-from rnnrewrite.graph.values import BFLOAT16, HALF, STRING, Node, attribute, numpy_type, read_shape
+from rnnrewrite.graph.trace import InputTracer, Value, origins
+from rnnrewrite.graph.values import BFLOAT16, BOOL, HALF, STRING, Node, attribute, numpy_type, read_shape
+from rnnrewrite.verification.reference import is_random
 from rnnrewrite.verification.runner import CannotRun, InputSpec
 
 _CARRIES_IDS = frozenset(
@@ -19,6 +22,7 @@ _CARRIES_IDS = frozenset(
     """.split()
 )
 _MOST_WORDS = 200
+_TRAINING_SWITCH = re.compile("train|learning_phase", re.IGNORECASE)
 
 
 def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputSpec]:
@@ -27,22 +31,79 @@ def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputS
         raise CannotRun(f"signature {key!r} has sparse or ragged tensors")
     limits: dict[Tensor, int] = {}
     paddings: dict[Tensor, float] = {}
-    for graph, node in module.nodes_behind(tensor.node for tensor in signature.outputs.values()):
+    nodes = list(module.nodes_behind(tensor.node for tensor in signature.outputs.values()))
+    for graph, node in nodes:
         if (lookup := _lookup(graph, node)) is not None:
             for tensor in _inputs_behind(Value(graph, lookup[0])):
                 limits[tensor] = min(lookup[1], limits.get(tensor, lookup[1]))
         elif node.op == "NotEqual" and (padding := _number(Value(graph, graph.inputs(node)[1]))) is not None:
             paddings |= dict.fromkeys(_inputs_behind(Value(graph, graph.inputs(node)[0])), padding)
     specs, batch = {}, _stateful_batch(module, key)
+    switches, ragged = dict(_dropout_settings(nodes)), _ragged_parts(nodes)
+    has_noise = any(is_random(node.op) for _, node in nodes)
     for name, tensor in signature.inputs.items():
         dtype = dtype_of(top, tensor)
+        is_flag = dtype == BOOL and not top.shape(tensor)
+        if is_flag and (
+            _TRAINING_SWITCH.search(f"{name} {tensor}") or (has_noise and top.shape(tensor) == ())
+        ):
+            switches[tensor] = False
         if (array_type := numpy_type(dtype)) is None:
             raise CannotRun(f"input {name!r} has a type that cannot be generated")
         words = tuple(islice(_words(model, module), _MOST_WORDS)) if dtype == STRING else ()
         specs[name] = InputSpec(
-            array_type, top.shape(tensor), limits.get(tensor), paddings.get(tensor, 0), words, batch
+            array_type,
+            top.shape(tensor),
+            limits.get(tensor),
+            paddings.get(tensor, 0),
+            words,
+            batch,
+            switches.get(tensor),
+            ragged.get(tensor.node),
         )
     return specs
+
+
+def _dropout_settings(nodes: list[tuple[Graph, Node]]) -> Iterator[tuple[Tensor, float]]:
+    """Finds the inputs that set a dropout, each with the value at which nothing is dropped.
+
+    Dropout's mask is either floor(keep + noise) or noise >= rate.
+    """
+    for graph, node in nodes:
+        if node.op not in ("Add", "AddV2", "GreaterEqual"):
+            continue
+        operands = [Value(graph, tensor) for tensor in graph.inputs(node)]
+        (noise, setting), value = (operands, 0) if node.op == "GreaterEqual" else (operands[::-1], 1)
+        is_mask = node.op == "GreaterEqual" or any(user.op == "Floor" for user in graph.users(node.name))
+        if not is_mask or _through(noise, "Add", "AddV2", "Mul").op != "RandomUniform":
+            continue
+        while (setting := _through(setting, "Cast", "Enter", "Switch")).op == "Sub" and _number(
+            setting.inputs[0]
+        ) == 1:
+            setting, value = setting.inputs[1], 1 - value
+        if setting.op.startswith("Placeholder"):
+            yield setting.tensor, value
+
+
+def _through(value: Value, *ops: str) -> Value:
+    """Follows a value back along the first inputs of the given ops."""
+    while (value := next(origins(value))).op in ops:
+        value = value.inputs[0]
+    return value
+
+
+def _ragged_parts(nodes: list[tuple[Graph, Node]]) -> dict[str, Literal["values", "splits"]]:
+    """Finds the inputs that make up a ragged tensor, by the ops that pad it."""
+    parts: dict[str, Literal["values", "splits"]] = {}
+    tracer = InputTracer()
+    for graph, node in nodes:
+        if node.op == "RaggedTensorToTensor" and node.attr["row_partition_types"].list.s == [b"ROW_SPLITS"]:
+            _, values, _, splits = (Value(graph, tensor) for tensor in graph.inputs(node))
+            if (origin := _through(splits, "Cast")).op == "Placeholder":
+                for name in tracer.inputs_behind(values):
+                    parts.setdefault(name, "values")
+                parts[origin.tensor.node] = "splits"
+    return parts
 
 
 def _stateful_batch(module: Module, key: str) -> int | None:

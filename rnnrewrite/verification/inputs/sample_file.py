@@ -34,6 +34,9 @@ class SampleFile:
         named_alike = all(sample.inputs.keys() == specs.keys() for sample in self.samples)
         return named_alike and self.signature in ("", key)
 
+    def without_outputs(self) -> "SampleFile":
+        return SampleFile(self.path, [Sample(sample.inputs) for sample in self.samples])
+
     def feed(self, sample: Sample, specs: Mapping[str, InputSpec]) -> Arrays:
         """The sample's inputs in the types that the model takes."""
         feed = {}

@@ -1,9 +1,8 @@
 """Seeded inputs that can expose faults: several sizes, valid ids, and every shape of mask."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,12 @@ class Scenario:
     steps: int
     mask_steps: int = 0
     """How many more steps than the sequence a mask or a length has."""
+    scale: float = 1
+    """The standard deviation of the floats."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.mask_steps == -self.steps
 
     def valid(self, batch: int, steps: int) -> NDArray[np.bool_]:
         """[batch, steps]. The rows differ in length, and the last is the shortest."""
@@ -31,6 +36,8 @@ class Scenario:
             "an empty mask": np.zeros((batch, steps), bool),
             "a short mask": step < lengths,
             "a long mask": step < lengths,
+            MANY_ROWS: step < lengths,
+            LONG: step < lengths,
         }.get(self.name, np.ones((batch, steps), bool))
 
 
@@ -45,45 +52,65 @@ SCENARIOS = (
     Scenario("an empty mask", 3, 7, mask_steps=-7),
     Scenario("one step", 1, 1),
 )
-TIERS = (
-    SCENARIOS,
-    *(
-        (Scenario("full rows", 2, steps), Scenario("right padding", 2, steps))
-        for steps in (64, 256, 4096, 32768)
-    ),
-)
-"""The later ones are for a model that shortens its input a lot, by pooling or by cutting it into frames."""
-
-_MOST_VALUES = 1 << 24
+MANY_ROWS, LONG, LARGE_VALUES = "a large batch", "a long sequence", "large values"
 
 
-def candidates(specs: Mapping[str, InputSpec], scenario: Scenario, seed: int) -> Iterator[Arrays]:
-    """A graph does not say which sizes are batch and time. These are the readings, likeliest first."""
-    fixed_batch = next(
-        (spec.shape[0] for spec in specs.values() if spec.shape and spec.shape[0]), scenario.batch
-    )
-    readings = [(spec.batch, False) for spec in specs.values() if spec.batch]
-    readings += [
-        (scenario.batch, False),
-        (scenario.batch, True),
-        (fixed_batch, False),
-        (scenario.steps, False),
-    ]
-    for batch, time_major in dict.fromkeys(readings):
-        random = np.random.default_rng(seed)
-        shapes = {name: _shape(spec, batch, scenario.steps, time_major) for name, spec in specs.items()}
-        if scenario not in SCENARIOS and sum(map(math.prod, shapes.values())) > _MOST_VALUES:
-            continue
-        sequence = max(shapes.values(), key=len, default=())
-        steps = sequence[0 if time_major else 1] if len(sequence) > 1 else scenario.steps
-        yield {
-            name: _values(spec, shapes[name], scenario, steps, time_major, len(sequence), random)
-            for name, spec in specs.items()
-        }
+class Reading(NamedTuple):
+    """Which sizes of the inputs are the batch and the steps. No graph says."""
+
+    time_major: bool = False
+    batch: int | Literal["rows", "steps"] = "rows"
+    """A fixed size, or the size of the scenario that it follows."""
+
+
+def readings(specs: Mapping[str, InputSpec]) -> list[Reading]:
+    """Lists the readings to try, likeliest first."""
+    stateful = [Reading(batch=spec.batch) for spec in specs.values() if spec.batch]
+    fixed = [Reading(batch=spec.shape[0]) for spec in specs.values() if spec.shape and spec.shape[0]]
+    return list(dict.fromkeys([*stateful, Reading(), Reading(True), *fixed[:1], Reading(batch="steps")]))
+
+
+def shapes_of(
+    specs: Mapping[str, InputSpec], scenario: Scenario, reading: Reading
+) -> dict[str, tuple[int, ...]]:
+    batch = _batch(scenario, reading)
+    shapes = {name: _shape(spec, batch, scenario.steps, reading.time_major) for name, spec in specs.items()}
+    flat = {name for name, spec in specs.items() if spec.ragged == "values"}
+    return shapes | {name: (batch * scenario.steps, *shapes[name][1:]) for name in flat}
+
+
+def generate(specs: Mapping[str, InputSpec], scenario: Scenario, reading: Reading, seed: int) -> Arrays:
+    random, shapes = np.random.default_rng(seed), shapes_of(specs, scenario, reading)
+    sequence = max(shapes.values(), key=len, default=())
+    steps = sequence[0 if reading.time_major else 1] if len(sequence) > 1 else scenario.steps
+    splits = np.cumsum([0, *scenario.valid(_batch(scenario, reading), scenario.steps).sum(1)])
+    feed = {}
+    for name, spec in specs.items():
+        if spec.ragged == "splits":
+            feed[name] = splits.astype(spec.dtype)
+        elif spec.ragged:
+            feed[name] = _random(spec, (splits[-1], *shapes[name][1:]), scenario, random)
+        else:
+            feed[name] = _values(
+                spec, shapes[name], scenario, steps, reading.time_major, len(sequence), random
+            )
+    return feed
+
+
+def _batch(scenario: Scenario, reading: Reading) -> int:
+    if isinstance(reading.batch, int):
+        return reading.batch
+    return scenario.batch if reading.batch == "rows" else scenario.steps
+
+
+def takes_any_value(spec: InputSpec) -> bool:
+    """Whether an input holds measurements, rather than ids, flags or text."""
+    return spec.dtype.kind in "fV" and spec.id_limit is None and spec.value is None
 
 
 def _shape(spec: InputSpec, batch: int, steps: int, time_major: bool) -> tuple[int, ...]:
-    shape = (None, None, None) if spec.shape is None else spec.shape
+    unknown = (None, None, None) if spec.value is None else ()
+    shape = unknown if spec.shape is None else spec.shape
     batch_axis = int(time_major and len(shape) > 1 and shape[1] is None)
     return tuple(
         size if size is not None else batch if axis == batch_axis else steps
@@ -100,6 +127,8 @@ def _values(
     highest_rank: int,
     random: np.random.Generator,
 ) -> NDArray[Any]:
+    if spec.value is not None:
+        return np.full(shape, spec.value, spec.dtype)
     is_count = spec.dtype.kind in "iu" and spec.id_limit is None and shape[1:] in ((), (1,))
     if is_count and highest_rank > 1 and (spec.shape or ())[1:] != (None,):
         lengths = scenario.valid(shape[0] if shape else 1, max(steps + scenario.mask_steps, 0)).sum(1)
@@ -107,11 +136,11 @@ def _values(
     time_axis = int(not time_major)
     is_sequence = len(shape) > 2 or (len(shape) == 2 and (highest_rank == 2 or shape[time_axis] == steps))
     if not is_sequence:
-        return _random(spec, shape, random)
+        return _random(spec, shape, scenario, random)
     could_be_mask = spec.dtype.kind == "b" or (len(shape) == 2 and highest_rank > 2)
     if could_be_mask and spec.shape and spec.shape[time_axis] is None:
         shape = (*shape[:time_axis], max(shape[time_axis] + scenario.mask_steps, 0), *shape[time_axis + 1 :])
-    values = np.ones(shape, bool) if spec.dtype.kind == "b" else _random(spec, shape, random)
+    values = np.ones(shape, bool) if spec.dtype.kind == "b" else _random(spec, shape, scenario, random)
     rows = np.moveaxis(values, time_axis, 1)
     # Where lengths or a mask say which steps count, the others should hold values that must be ignored.
     if could_be_mask or not scenario.mask_steps:
@@ -121,7 +150,9 @@ def _values(
     return values
 
 
-def _random(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[Any]:
+def _random(
+    spec: InputSpec, shape: tuple[int, ...], scenario: Scenario, random: np.random.Generator
+) -> NDArray[Any]:
     if spec.dtype == object:
         words = np.array([*filter(None, spec.words), b"unheard-of"], object)
         if shape[1:] in ((), (1,)):
@@ -134,4 +165,4 @@ def _random(spec: InputSpec, shape: tuple[int, ...], random: np.random.Generator
     if spec.id_limit is not None or spec.dtype.kind in "iu":
         limit = min(spec.id_limit or 4, np.iinfo(spec.dtype).max if spec.dtype.kind in "iu" else 2048)
         return np.array(random.integers(min(1, limit - 1), limit, shape), spec.dtype)
-    return np.array(random.standard_normal(shape), spec.dtype)
+    return np.array(scenario.scale * random.standard_normal(shape), spec.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.formats.protos import messages
-from rnnrewrite.graph.emit import dtype_of, emitter_at, replace
+from rnnrewrite.graph.emit import Emitter, dtype_of, emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import LOOPS, Module
@@ -19,18 +19,19 @@ from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
 from rnnrewrite.targets import GateOrder
-from rnnrewrite.verification.reference import nchw
+from rnnrewrite.verification.reference import Probe, nchw
 from rnnrewrite.verification.reference.cudnn import Array, Cudnn, fitted, reverse_valid_steps
+from rnnrewrite.verification.reference.layers import Site, recurrent_sites
 from rnnrewrite.verification.runner import CannotRun
 
 GUARD_MESSAGE = "does not correspond to right-padded sequences"
 
-_ENOUGH_STEPS = 3
+_COMPILATION = ("_XlaMustCompile", "_XlaCompile")
 _KERAS_GATES = {"lstm": "ifgo", "gru": "zrn"}
 _LIBRARIES = {"ifgo": "cudnn", "rzn": "cudnn", "ifog": "miopen", "zrn": "miopen"}
 
 
-class Reference:
+class StandIns:
     """Edits the module. TensorFlow holds the NumPy functions only for as long as this object lives."""
 
     def __init__(self, module: Module, gate_order: GateOrder | None) -> None:
@@ -38,10 +39,15 @@ class Reference:
 
         self._gate_order = gate_order or GateOrder.CUDNN
         self._registry = tf.Graph()
-        self._most_steps: dict[tuple[str, str], int] = {}
+        self._probes: dict[tuple[Graph, Tensor], Probe] = {}
+        sites = {key: recurrent_sites(module, key) for key in module.signatures}
         for graph in module.graphs:
             for node in graph.nodes.values():
                 node.device = ""
+            # XLA cannot call NumPy.
+            for holder in filter(None, (graph.function, *graph.nodes.values())):
+                for name in _COMPILATION:
+                    holder.attr.pop(name, None)
             masks = _asserted_masks(graph)
             edits = [(node, self._stand_in(graph, node, masks)) for node in graph.nodes.values()]
             for node, outputs in edits:
@@ -52,16 +58,32 @@ class Reference:
                 if on_a_mask and _is_guard(graph, node):
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
             for loop in graph.find(*LOOPS):
-                self._watch_loop(graph, loop)
+                self._fit_masks(graph, loop)
+        self.probes = {key: [self._probe(site) for site in found] for key, found in sites.items()}
+        """By signature."""
         module.settle()
 
-    def wants_longer(self) -> bool:
-        return any(steps < _ENOUGH_STEPS for steps in self._most_steps.values())
+    def _probe(self, site: Site) -> Probe:
+        place = site.graph, site.outputs[0]
+        if place not in self._probes:
+            probe = self._probes[place] = Probe(site.layer)
+            if site.sequence is not None:
+                self._intercept(site.graph, site.sequence, partial(probe.entering, site.time_axis))
+            for tensor in site.outputs:
+                self._intercept(site.graph, tensor, probe.leaving)
+        return self._probes[place]
 
-    def _note_steps(self, place: tuple[str, str], sizes: Sequence[int], *passed: Array) -> list[Array]:
-        """Returns what is `passed`: a node that nothing reads would be pruned."""
-        self._most_steps[place] = max(self._most_steps.get(place, 0), sizes[0])
-        return list(passed)
+    def _intercept(self, graph: Graph, tensor: Tensor, function: Callable[[Array], Array]) -> None:
+        """Passes a tensor through a function, on the way to all that read it."""
+        old = graph.current(tensor)
+        (call,) = self._call(function, [old], [dtype_of(graph, old)])
+        new = Emitter(graph, "probe")(call)
+        graph.redirect(old, new)
+        graph.set_inputs(graph.nodes[new.node], [old])
+        for signature in () if graph.function else graph.module.meta_graph.signature_def.values():
+            for info in signature.outputs.values():
+                if info.name and Tensor.parse(info.name) == old:
+                    info.name = f"{new.node}:0"
 
     def _call(
         self, function: Callable[..., Any], inputs: Sequence[Tensor], types: Sequence[int]
@@ -88,8 +110,7 @@ class Reference:
             mask = masks.get(graph.source(inputs[-1]))
             inputs[-1] = mask or inputs[-1]
             cudnn = _settings(node, _library(graph, node) or self._gate_order.value)
-            note = partial(self._note_steps, (graph.name, node.name))
-            function = partial(_recur, cudnn, mask is not None, note)
+            function = partial(_recur, cudnn, mask is not None)
         elif node.op.startswith("CudnnRNN") and "Params" in node.op:
             function = partial(_convert_params, node.op, _settings(node, "cudnn"))
         elif node.op == "ReverseSequence" and graph.source(inputs[1]) in masks and _wraps_cudnn(graph, node):
@@ -107,18 +128,12 @@ class Reference:
             return None
         return self._call(function, inputs, [dtype for *_, dtype in output_types(node)])
 
-    def _watch_loop(self, graph: Graph, loop: Node) -> None:
+    def _fit_masks(self, graph: Graph, loop: Node) -> None:
         lists = [graph.producer(tensor, "TensorListFromTensor") for tensor in graph.inputs(loop)]
         masks = [node for node in lists if node is not None and attribute(node, "element_dtype") == BOOL]
         sequence = next((node for node in lists if node is not None and node not in masks), None)
         if sequence is None:
             return
-        emitter, (stacked, item_shape) = emitter_at(graph, sequence), graph.inputs(sequence)
-        note = partial(self._note_steps, (graph.name, loop.name))
-        (noted,) = self._call(
-            note, [emitter(op("Shape", Leaf(stacked))), item_shape], [dtype_of(graph, item_shape)]
-        )
-        graph.set_inputs(sequence, [stacked, emitter(noted), *graph.controls(sequence)])
         for node in masks:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
@@ -135,7 +150,6 @@ def _settings(node: Node, library: str) -> Cudnn:
 def _recur(
     cudnn: Cudnn,
     masked: bool,
-    note: Callable[..., Any],
     x: Array,
     h: Array,
     c: Array,
@@ -143,7 +157,6 @@ def _recur(
     steps: Any = None,
 ) -> list[Array]:
     axis = 0 if cudnn.time_major else 1
-    note(x.shape[axis:])
     if masked:
         steps = np.moveaxis(fitted(steps, x.shape[axis], axis), axis, 1)
     elif steps is not None:

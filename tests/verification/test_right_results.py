@@ -1,0 +1,113 @@
+"""Right results that are hard to compare with their source must still be verified."""
+
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from fixtures.make import export, host, randomised
+from rnnrewrite import RnnRewriteError, convert, verify
+from tests.keras.models import saved
+from tests.support import ROOT, load, normal, ops_of, save_function
+
+
+def with_mask_input(k, layer):
+    x, mask = k.Input([None, 3], name="x"), k.Input([None], dtype="bool", name="mask")
+    return k.Model([x, mask], layer(x, mask=mask))
+
+
+def with_lengths():
+    x, lengths = tf_keras.Input([None, 3], name="x"), tf_keras.Input([], dtype="int32", name="lengths")
+    layer = tf_keras.layers.Bidirectional(tf_keras.layers.GRU(2, return_sequences=True))
+    return tf_keras.Model([x, lengths], layer(x, mask=tf.sequence_mask(lengths)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: with_mask_input(keras, keras.layers.Bidirectional(keras.layers.LSTM(2))),
+        lambda: with_mask_input(tf_keras, tf_keras.layers.LSTM(2, go_backwards=True)),
+        with_lengths,
+    ],
+    ids=["bidirectional", "backward", "sequence_mask"],
+)
+def test_a_keras_file_with_a_mask_of_any_length(build, tmp_path):
+    source = saved(randomised(build()), tmp_path)
+    assert convert(source, tmp_path / "out.onnx", verify="require").verification.left_out == ()
+    assert convert(source, tmp_path / f"out{source.suffix}").verification.status == "verified"
+
+
+def spotter(steps, *front):
+    x = keras.Input([steps, 4], name="x")
+    body = keras.Sequential([*front, keras.layers.GRU(5), keras.layers.Dense(2)])
+    return randomised(keras.Model(x, body(x)))
+
+
+@pytest.mark.parametrize(("chunk", "output"), [(10, "out.tflite"), (64, "out.onnx"), (49, "out.onnx")])
+def test_a_source_of_fixed_length_streams_in_chunks_of_any(chunk, output, tmp_path):
+    source = export(spotter(49), tmp_path / "in")
+    done = convert(
+        source, tmp_path / output, expose_state=True, input_shapes={"x": (1, chunk, 4)}, verify="require"
+    )
+    assert "49 steps only" in done.verification.caveats[0]
+    assert verify(source, done.output).status == "verified"
+
+
+@pytest.mark.parametrize(("steps", "dilation", "shapes"), [(49, 1, {"x": (1, 49, 4)}), (None, 64, {})])
+def test_a_stream_that_forgets_a_convolutions_history_is_not_written(steps, dilation, shapes, tmp_path):
+    convolution = keras.layers.Conv1D(3, 2, padding="causal", dilation_rate=dilation)
+    source = saved(spotter(steps, convolution), tmp_path)
+    with pytest.raises(RnnRewriteError, match="fed in chunks"):
+        convert(source, tmp_path / "out.onnx", expose_state=True, input_shapes=shapes)
+
+
+def test_a_function_that_xla_must_compile(tmp_path):
+    layer = keras.layers.LSTM(3)
+    layer(tf.zeros([1, 1, 2]))
+    variables = [each.value for each in randomised(layer).variables]
+    with host("cuda"):
+        source = save_function(
+            tmp_path / "in", tf.function(layer, jit_compile=True), variables, x=[None, None, 2]
+        )
+    assert convert(source, tmp_path / "out").verification.status == "verified"
+
+
+def test_row_splits_fit_their_values(tmp_path):
+    def padded(values, splits):
+        return tf.RaggedTensor.from_row_splits(values, splits).to_tensor()
+
+    source = save_function(tmp_path / "in", padded, values=[None, 3], splits=tf.TensorSpec([None], tf.int64))
+    verification = verify(source, source)
+    assert (verification.status, verification.left_out) == ("verified", ())
+
+
+def test_softplus_stays_out_of_the_native_node(tmp_path):
+    x = keras.Input([None, 3], name="x")
+    model = randomised(keras.Model(x, keras.layers.SimpleRNN(4, "softplus")(x)))
+    output = convert(export(model, tmp_path / "in"), tmp_path / "out.onnx", verify="require").output
+    frames = normal(2, 3, 3, scale=300)
+    np.testing.assert_allclose(load(output)(x=frames)["y0"], model(frames), rtol=1e-4, atol=1e-4)
+    assert "RNN" not in ops_of(output)
+
+
+_EMPTY_BATCH = """
+import sys, pathlib, numpy
+from tests.support import load
+for path in sys.argv[1:]:
+    print([y.shape for _, y in sorted(load(pathlib.Path(path))(x=numpy.zeros((0, 5, 3), "float32")).items())])
+"""
+
+
+def test_an_empty_batch_gives_empty_answers(tmp_path):
+    x, layers = keras.Input([None, 3], name="x"), keras.layers
+    masked = layers.Bidirectional(layers.LSTM(2, return_sequences=True))(layers.Masking()(x))
+    outputs = [layers.LSTM(4, return_sequences=True)(x), layers.GRU(3, go_backwards=True)(x), masked]
+    source = export(randomised(keras.Model(x, outputs)), tmp_path / "in")
+    files = [convert(source, tmp_path / name, verify="off").output for name in ("out.onnx", "out.tflite")]
+    # In another process, since the fault was a crash.
+    printed = subprocess.check_output([sys.executable, "-c", _EMPTY_BATCH, *files], cwd=ROOT, text=True)
+    assert printed.splitlines() == ["[(0, 5, 4), (0, 3), (0, 5, 4)]"] * 2
