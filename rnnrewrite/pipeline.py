@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from rnnrewrite.backends.frozen.freeze import fix_input_shapes, freeze
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.frozen.streaming import expose_state
+from rnnrewrite.backends.tensorflow.writing import write_graph_def, write_saved_model
 from rnnrewrite.errors import InputError, MismatchError, RefusedError, UnverifiedError
-from rnnrewrite.export.freeze import fix_input_shapes, freeze
-from rnnrewrite.export.frozen import Frozen
-from rnnrewrite.export.graph import write_graph_def, write_saved_model
-from rnnrewrite.export.keras_trace import trace
-from rnnrewrite.export.streaming import expose_state
-from rnnrewrite.formats import keras, saved_model
+from rnnrewrite.formats import saved_model
 from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, Source, detect
 from rnnrewrite.formats.graph_model import GraphModel
@@ -20,6 +19,9 @@ from rnnrewrite.formats.soundness import require_loadable
 from rnnrewrite.graph.live import infer_shapes
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.write import saving
+from rnnrewrite.keras.write.tracing import trace
 from rnnrewrite.options import ExportOptions, Options, VerifyMode, VerifyOptions
 from rnnrewrite.results import Conversion, State, Verification
 from rnnrewrite.rules.driver import Journal, rewrite
@@ -82,18 +84,18 @@ def _again(format: Format, options: Options, source: Side, folder: Path) -> Side
     return _write(_read(source), folder / f"result{format.suffix}", format, options, Journal()).result
 
 
-def _read(side: Side) -> GraphModel | keras.KerasModel:
+def _read(side: Side) -> GraphModel | KerasModel:
     return read_model(detect(side.path), side.read) if side.is_keras else side.read_graphs()
 
 
 def _write(
-    model: GraphModel | keras.KerasModel, path: Path, format: Format, options: Options, journal: Journal
+    model: GraphModel | KerasModel, path: Path, format: Format, options: Options, journal: Journal
 ) -> _Written:
     if isinstance(model, GraphModel):
         return _convert_graphs(model, path, format, options, journal)
     rewrite([model], Settings(options.target), journal)
     if format in _KERAS_FORMATS:
-        journal.warn(*keras.write(model, path, format, options.read))
+        journal.warn(*saving.write(model, path, format, options.read))
         return _Written(_result(path, options))
     with TemporaryDirectory() as scratch:
         journal.warn(*trace(model, Path(scratch, "traced"), options.read))
@@ -156,7 +158,7 @@ def _convert_graphs(
     format: Format,
     options: Options,
     journal: Journal,
-    traced_from: keras.KerasModel | None = None,
+    traced_from: KerasModel | None = None,
 ) -> _Written:
     journal.warn(*model.warnings)
     settings = Settings(options.target, options.read.gate_order)
@@ -197,12 +199,12 @@ def _complete_shapes(module: Module) -> None:
 
 def _export(frozen: Frozen, path: Path, format: Format, options: Options) -> None:
     if format is Format.ONNX:
-        from rnnrewrite.export.onnx import write_onnx
+        from rnnrewrite.backends.onnx.writing import write_onnx
 
         frozen.drop_control_edges()
         write_onnx(frozen, path, options.target, options.export.opset)
     elif format is Format.TFLITE:
-        from rnnrewrite.export.tflite import write_tflite
+        from rnnrewrite.backends.tflite.writing import write_tflite
 
         frozen.drop_control_edges()
         write_tflite(frozen, path)

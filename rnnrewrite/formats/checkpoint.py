@@ -8,8 +8,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.formats.files import head, read_bytes
-from rnnrewrite.formats.protos import messages
+from rnnrewrite.files import head, read_bytes
+from rnnrewrite.graph.protos import messages
 
 _FOOTER_BYTES = 48
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)

@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import Path
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.formats.files import head, is_text
+from rnnrewrite.files import head, is_text
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _CHUNKED = "saved_model.cpb"

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from rnnrewrite.formats.keras import KerasMetadata
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import messages
+from rnnrewrite.keras.metadata import KerasMetadata
 
 
 def extract(module: Module) -> KerasMetadata | None:

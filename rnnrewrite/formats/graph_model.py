@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import Source
-from rnnrewrite.formats.keras import KerasMetadata
 from rnnrewrite.graph.lint import Malformed, lint_module
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import serving
+from rnnrewrite.keras.metadata import KerasMetadata
 from rnnrewrite.targets import TENSORFLOW_TARGETS, Target
 
 DEFAULT_SIGNATURE = "serving_default"

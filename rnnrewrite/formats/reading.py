@@ -1,18 +1,18 @@
 """Opens any model that can be converted."""
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.formats import keras, saved_model, tf1
+from rnnrewrite.formats import saved_model, tf1
 from rnnrewrite.formats.detect import Container, Source
 from rnnrewrite.formats.graph_model import GraphModel
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.read import opening
 from rnnrewrite.options import ReadOptions
 
 
-def read_model(
-    source: Source, options: ReadOptions, *, must_run: bool = True
-) -> GraphModel | keras.KerasModel:
+def read_model(source: Source, options: ReadOptions, *, must_run: bool = True) -> GraphModel | KerasModel:
     """Without `must_run`, the model is only looked at, and no TensorFlow is imported."""
     if source.container is Container.KERAS:
-        return keras.read(source.path, options.weights)
+        return opening.read(source.path, options.weights)
     return read_graphs(source, options, must_run=must_run)
 
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.files import read_bytes, read_message
 from rnnrewrite.formats import embedded_metadata, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import SAVED_MODEL_FILES, Source
-from rnnrewrite.formats.files import read_bytes, read_message
 from rnnrewrite.formats.graph_model import GraphModel, checked
-from rnnrewrite.formats.keras import KerasMetadata
-from rnnrewrite.formats.protos import messages, serialize
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.ports import op_definition
+from rnnrewrite.graph.protos import messages, serialize
 from rnnrewrite.graph.variables import VARIABLES
+from rnnrewrite.keras.metadata import KerasMetadata
 
 _METADATA, _FINGERPRINT = "keras_metadata.pb", "fingerprint.pb"
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from rnnrewrite.errors import InputError, brief
 from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.graph_model import GraphModel
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported, plain_cpu_config
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.values import Node, attribute
 from rnnrewrite.recurrence.marker import describe
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError, brief
 from rnnrewrite.formats.detect import Container, detect
-from rnnrewrite.formats.protos import serialize
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.graph.live import importable_copy, imported
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import serialize
 from rnnrewrite.options import ReadOptions
 
 _GRAPHS = (Container.SAVED_MODEL, Container.FROZEN_GRAPH, Container.CHECKPOINT)

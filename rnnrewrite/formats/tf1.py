@@ -3,15 +3,15 @@
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.files import read_message
 from rnnrewrite.formats import tf1_dropout, tf1_endpoints, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import Container, Source
-from rnnrewrite.formats.files import read_message
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel, checked
-from rnnrewrite.formats.protos import messages, serialize
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import messages, serialize
 from rnnrewrite.graph.variables import VARIABLES
 from rnnrewrite.options import ReadOptions
 

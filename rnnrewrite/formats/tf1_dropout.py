@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.values import Node, attribute, constant_node, numpy_type
 
 

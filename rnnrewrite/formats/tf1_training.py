@@ -3,9 +3,9 @@
 import numpy as np
 
 from rnnrewrite.formats import tf1_dropout
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import STATE_UPDATES, Module
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.prune import pruned
 from rnnrewrite.graph.values import Node, attribute, read_array, write_array
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES

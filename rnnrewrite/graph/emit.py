@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnrewrite.formats.protos import messages, serialize
 from rnnrewrite.graph import values
 from rnnrewrite.graph.expr import Block, Constant, ControlFlow, Expr, Leaf, Operation, Output, Parameter
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.ports import op_definition, output_types
+from rnnrewrite.graph.protos import messages, serialize
 from rnnrewrite.graph.values import Node, Shape
 
 

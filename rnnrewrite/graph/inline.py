@@ -3,12 +3,12 @@
 from functools import cache
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.formats.protos import copy, messages
 from rnnrewrite.graph.emit import Emitter, replace
 from rnnrewrite.graph.expr import Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import CALLS, Module, function_references
 from rnnrewrite.graph.ports import output_types
+from rnnrewrite.graph.protos import copy, messages
 from rnnrewrite.graph.values import Node
 from rnnrewrite.limits import MAX_INLINED_NODES
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from rnnrewrite.errors import InputError, brief
-from rnnrewrite.formats.protos import serialize
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import serialize
 from rnnrewrite.graph.values import attribute
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rnnrewrite.formats.protos import copy, messages
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.protos import copy, messages
 from rnnrewrite.graph.values import Node, attribute
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.expr import Constant, Expr, Operand, Operation, expr, op
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.values import FLOAT, INT32, numpy_type, write_shape
 
 Size: TypeAlias = Expr | int

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rnnrewrite.formats.protos import copy, serialize
 from rnnrewrite.graph.emit import replace
 from rnnrewrite.graph.expr import Constant
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.live import imported, plain_cpu_config
 from rnnrewrite.graph.module import BRANCHES, LOOPS, Module, function_references
 from rnnrewrite.graph.ports import op_definition, output_types
+from rnnrewrite.graph.protos import copy, serialize
 from rnnrewrite.graph.trace import body_of, is_invariant
 from rnnrewrite.graph.values import Node, numpy_type
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnrewrite.formats.protos import messages
+from rnnrewrite.graph.protos import messages
 
 Node: TypeAlias = Any
 """A NodeDef."""

@@ -2,10 +2,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.values import Node, attribute
 from rnnrewrite.recurrence import Kind, Lifted, NotLiftable
 from rnnrewrite.recurrence.lift.cudnn import UnknownSizes, lift_cudnn

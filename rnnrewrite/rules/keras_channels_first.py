@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rnnrewrite.formats.keras import KerasMetadata, KerasModel
-from rnnrewrite.formats.keras.layout import emits_nchw, nchw_layers, to_channels_last
+from rnnrewrite.keras.metadata import KerasMetadata
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.passes.layout import emits_nchw, nchw_layers, to_channels_last
 from rnnrewrite.rules.rule import Fault, Rule, Settings
 from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS
 

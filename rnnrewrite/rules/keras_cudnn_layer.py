@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rnnrewrite.formats.keras import KerasMetadata, KerasModel
-from rnnrewrite.formats.keras.catalog import CUDNN
-from rnnrewrite.formats.keras.cells import make_generic
+from rnnrewrite.keras.catalog import CUDNN
+from rnnrewrite.keras.metadata import KerasMetadata
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.passes.cells import make_generic
 from rnnrewrite.rules.rule import Fault, Rule, Settings
 
 

@@ -1,11 +1,11 @@
 """Puts a lifted recurrence back into its graph, in the form that the target wants."""
 
+from rnnrewrite.backends.onnx.lowering import why_not_native
+from rnnrewrite.backends.tensorflow.cpu import lower_for_cpu, pays_to_fuse
 from rnnrewrite.graph.emit import emitter_at, replace
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.values import Node
 from rnnrewrite.recurrence import Lifted, Lowering
-from rnnrewrite.recurrence.lower.cpu import lower_for_cpu, pays_to_fuse
-from rnnrewrite.recurrence.lower.onnx import why_not_native
 from rnnrewrite.recurrence.lower.plain import lower_to_loop
 from rnnrewrite.recurrence.marker import lower_to_marker
 from rnnrewrite.rules.rule import Settings

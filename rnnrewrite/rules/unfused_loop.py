@@ -1,14 +1,15 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rnnrewrite.formats.keras import KerasModel, recurrent_layers
+from rnnrewrite.backends.onnx.lowering import why_not_native
+from rnnrewrite.backends.tensorflow.cpu import TUNED
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.passes.cells import recurrent_layers
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.loop import lift_loop
 from rnnrewrite.recurrence.lift.stepping import Stepping
-from rnnrewrite.recurrence.lower.cpu import TUNED
-from rnnrewrite.recurrence.lower.onnx import why_not_native
 from rnnrewrite.rules.rewiring import lower_in_place, remedy
 from rnnrewrite.rules.rule import Fault, Rule, Settings
 from rnnrewrite.targets import ONNX_TARGETS, Target

@@ -8,11 +8,11 @@ import numpy as np
 from rnnrewrite.errors import MismatchError, brief
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
+from rnnrewrite.runner import Arrays, CannotRun, InputSpec, Runner
 from rnnrewrite.verification.inputs.sample_file import SampleFile
 from rnnrewrite.verification.inputs.scenarios import LARGE_VALUES
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.stand_ins import GUARD_MESSAGE
-from rnnrewrite.verification.runner import Arrays, CannotRun, InputSpec, Runner
 from rnnrewrite.verification.sensitivity import Sensitivity
 from rnnrewrite.verification.tolerance import Tolerance
 from rnnrewrite.verification.trial import Call, Trial

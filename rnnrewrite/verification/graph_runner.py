@@ -19,10 +19,10 @@ from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import FLOAT_TYPES, Node, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 from rnnrewrite.options import ReadOptions
+from rnnrewrite.runner import Arrays, CannotLoad, CannotRun, Runner
 from rnnrewrite.verification.inputs.of_graphs import input_specs, precision
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.stand_ins import StandIns
-from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, Runner
 
 
 def open_reference(

@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from rnnrewrite.formats.keras import KerasModel, catalog
-from rnnrewrite.formats.keras.emit import emit
-from rnnrewrite.formats.keras.installed import explained, from_config, permitted_objects
-from rnnrewrite.formats.keras.model import Layer
-from rnnrewrite.formats.keras.nest import objects
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.installed import explained, from_config, permitted_objects
+from rnnrewrite.keras.model import KerasModel, Layer
+from rnnrewrite.keras.nest import objects
+from rnnrewrite.keras.write.config import emit
 from rnnrewrite.options import ReadOptions
+from rnnrewrite.runner import CannotRun, InputSpec
 from rnnrewrite.verification.compare import Pair
 from rnnrewrite.verification.inputs.of_keras import layer_input, precision_of
 from rnnrewrite.verification.keras_runner import traced
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.keras_loading import as_written, read_with_weights
-from rnnrewrite.verification.runner import CannotRun, InputSpec
 
 
 def layer_pairs(source: Path, result: Path, options: ReadOptions) -> dict[str, Pair]:

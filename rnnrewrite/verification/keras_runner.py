@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.formats.keras import KerasModel, catalog
-from rnnrewrite.formats.keras.installed import explained, neutral_keras, permitted_objects
-from rnnrewrite.formats.keras.model import Tensor, tensors_in
-from rnnrewrite.formats.keras.writing import save
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.installed import explained, neutral_keras, permitted_objects
+from rnnrewrite.keras.model import KerasModel, Tensor, tensors_in
+from rnnrewrite.keras.write.saving import save
 from rnnrewrite.options import ReadOptions
+from rnnrewrite.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 from rnnrewrite.verification.inputs.of_keras import input_specs, precision_of
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.keras_loading import as_written, load, read_with_weights
-from rnnrewrite.verification.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 
 
 def open_keras(path: Path, options: ReadOptions, *, fit_masks: bool) -> Reference:

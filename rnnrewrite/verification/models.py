@@ -10,11 +10,11 @@ from typing import TypeAlias, TypeVar
 from rnnrewrite.errors import InputError, MismatchError, RefusedError
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
+from rnnrewrite.runner import CannotLoad, CannotRun, Runner
 from rnnrewrite.verification.compare import Pair, compare, compare_with_recording, merged
 from rnnrewrite.verification.inputs.sample_file import SampleFile, read_samples
 from rnnrewrite.verification.keras_layers import layer_pairs
 from rnnrewrite.verification.reference import Reference
-from rnnrewrite.verification.runner import CannotLoad, CannotRun, Runner
 from rnnrewrite.verification.side import Side
 from rnnrewrite.verification.states import Stream, Streaming, carrying_state, states_of
 

@@ -7,10 +7,10 @@ from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions
+from rnnrewrite.runner import CannotRun
 from rnnrewrite.verification.graph_runner import open_as_saved
 from rnnrewrite.verification.inputs.sample_file import Sample, SampleFile, read_samples, write_samples
 from rnnrewrite.verification.reference import Reference
-from rnnrewrite.verification.runner import CannotRun
 from rnnrewrite.verification.side import Side
 from rnnrewrite.verification.trial import Trial
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from rnnrewrite.options import VerifyOptions
+from rnnrewrite.runner import Arrays
 from rnnrewrite.verification.inputs.scenarios import takes_any_value
 from rnnrewrite.verification.reference import Probe, Reference, disturbed
-from rnnrewrite.verification.runner import Arrays
 from rnnrewrite.verification.tolerance import Tolerance, is_discrete
 from rnnrewrite.verification.trial import Call
 

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rnnrewrite.backends.onnx.running import open_onnx
+from rnnrewrite.backends.tflite.running import open_tflite
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.graph.module import Module
 from rnnrewrite.options import ReadOptions
+from rnnrewrite.runner import CannotRun, Runner
 from rnnrewrite.verification.graph_runner import gpu_only_op, open_as_saved, open_reference
 from rnnrewrite.verification.keras_runner import open_keras, open_keras_as_saved, save_exposing_layers
-from rnnrewrite.verification.onnx_runner import open_onnx
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.layers import exposing_layers
-from rnnrewrite.verification.runner import CannotRun, Runner
 from rnnrewrite.verification.states import Streaming
-from rnnrewrite.verification.tflite_runner import open_tflite
 
 _OPAQUE = "the source is no TensorFlow model, so its layers could not be disturbed one by one"
 

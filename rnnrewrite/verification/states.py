@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from rnnrewrite.runner import Arrays, InputSpec, Runner
 from rnnrewrite.verification.reference import Reference
-from rnnrewrite.verification.runner import Arrays, InputSpec, Runner
 
 _IN, _OUT = "state_in_", "state_out_"
 

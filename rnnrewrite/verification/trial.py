@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from rnnrewrite.errors import InputError, brief
+from rnnrewrite.runner import Arrays, CannotRun
 from rnnrewrite.verification.inputs.sample_file import SampleFile
 from rnnrewrite.verification.inputs.scenarios import (
     LARGE_VALUES,
@@ -22,7 +23,6 @@ from rnnrewrite.verification.inputs.scenarios import (
     takes_any_value,
 )
 from rnnrewrite.verification.reference import Reference
-from rnnrewrite.verification.runner import Arrays, CannotRun
 
 _LONGER = (64, 256, 4096, 32768)
 """For a model that shortens its input a lot, by pooling or by cutting it into frames."""

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import rnnrewrite
 from fixtures.make import export, randomised
-from rnnrewrite.export.tensorrt import DOCUMENTED_OPS
+from rnnrewrite.backends.onnx.tensorrt import DOCUMENTED_OPS
 from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import (
     FIXTURES,
@@ -116,7 +116,7 @@ def test_a_dropped_assert_is_reported(tmp_path):
 
 
 def test_weights_that_a_protobuf_cannot_hold_go_to_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnrewrite.export.variables._PROTOBUF_BUDGET", 200)
+    monkeypatch.setattr("rnnrewrite.backends.frozen.weights._PROTOBUF_BUDGET", 200)
     inputs, expected = sample("cuda_bilstm")
     rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", verify="require")
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]

@@ -140,7 +140,7 @@ def test_files_that_are_named_like_our_weights_are_left_alone(output, flags):
 
 
 def test_only_the_weights_of_the_model_being_replaced_are_removed():
-    with mock.patch("rnnrewrite.export.variables._PROTOBUF_BUDGET", 0):
+    with mock.patch("rnnrewrite.backends.frozen.weights._PROTOBUF_BUDGET", 0):
         assert convert(FIXTURES / "rocm_gru", "m.onnx").exit_code == 0
         (weights,) = Path().glob("*.data")
         Path("m.onnx").rename("kept.onnx")

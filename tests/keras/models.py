@@ -13,7 +13,8 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from rnnrewrite.formats.keras import read, write
+from rnnrewrite.keras.read.opening import read
+from rnnrewrite.keras.write.saving import write
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.rules.driver import Journal, rewrite
 from rnnrewrite.rules.rule import Settings

@@ -10,7 +10,7 @@ import pytest
 
 import rnnrewrite
 from rnnrewrite import InputError, RefusedError
-from rnnrewrite.formats.keras import read
+from rnnrewrite.keras.read.opening import read
 from tests.keras.models import FIXTURES, config_of, edited
 
 HDF5, ARCHIVE = FIXTURES / "cudnn-2.2.4.h5", FIXTURES / "stack-3.7.0.keras"

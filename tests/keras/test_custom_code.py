@@ -6,9 +6,10 @@ import tensorflow as tf
 import tf_keras
 
 import rnnrewrite
-from rnnrewrite.formats.keras import cells, write
-from rnnrewrite.formats.keras.model import Release
-from rnnrewrite.formats.keras.trust import embedded_code
+from rnnrewrite.keras.code.trust import embedded_code
+from rnnrewrite.keras.model import Release
+from rnnrewrite.keras.passes import cells
+from rnnrewrite.keras.write.saving import write
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.targets import Format
 from tests.keras.models import (

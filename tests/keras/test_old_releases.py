@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import rnnrewrite
-from rnnrewrite.export.keras_trace import trace
+from rnnrewrite.keras.write.tracing import trace
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.verification.keras_runner import open_keras
 from tests.keras.models import (
@@ -129,7 +129,7 @@ def test_hard_sigmoid_on_an_lstm_state_is_refused_for_keras_3(tmp_path):
 
 
 def test_verification_catches_a_result_that_loses_its_masks(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnrewrite.formats.keras.writing.wire_masks", lambda plan, generation: None)
+    monkeypatch.setattr("rnnrewrite.keras.write.saving.wire_masks", lambda plan, generation: None)
     with pytest.raises(rnnrewrite.MismatchError):
         rnnrewrite.convert(FIXTURES / "seq2seq-2.10.0.h5", tmp_path / "out.keras")
     assert not (tmp_path / "out.keras").exists()

@@ -8,9 +8,11 @@ import tensorflow as tf
 import tf_keras
 
 import rnnrewrite
-from rnnrewrite.formats.keras import KerasMetadata, read, recurrent_layers
-from rnnrewrite.formats.keras.layout import nchw_layers
-from rnnrewrite.formats.keras.model import Release
+from rnnrewrite.keras.metadata import KerasMetadata
+from rnnrewrite.keras.model import Release
+from rnnrewrite.keras.passes.cells import recurrent_layers
+from rnnrewrite.keras.passes.layout import nchw_layers
+from rnnrewrite.keras.read.opening import read
 from tests.keras.models import (
     FIXTURES,
     FRAMES,

@@ -176,7 +176,7 @@ def test_keras_3_takes_any_mask_of_any_length_once_converted(masked, output, tar
 @pytest.mark.parametrize(("target", "sliced"), [("portable", False), ("cpu", False), ("cpu", True)])
 def test_gradients_equal_those_of_keras(masked, target, sliced, tmp_path, monkeypatch):
     if sliced:
-        monkeypatch.setattr("rnnrewrite.recurrence.lower.cpu._SMALL_BATCH", 6)
+        monkeypatch.setattr("rnnrewrite.backends.tensorflow.cpu._SMALL_BATCH", 6)
     rnnrewrite.convert(export(masked, tmp_path / "in"), tmp_path / "out", target=target, verify="off")
     loaded = tf.saved_model.load(str(tmp_path / "out"))
     inputs = [tf.constant(normal(3, 5, 2)), tf.constant(MASKS["empty row"]) > 0]

@@ -12,8 +12,8 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.trace import InputTracer, Value, origins
 from rnnrewrite.graph.values import BFLOAT16, BOOL, HALF, STRING, Node, attribute, numpy_type, read_shape
+from rnnrewrite.runner import CannotRun, InputSpec
 from rnnrewrite.verification.reference import is_random
-from rnnrewrite.verification.runner import CannotRun, InputSpec
 
 _CARRIES_IDS = frozenset(
     """

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnrewrite.formats.keras import KerasModel, catalog
-from rnnrewrite.formats.keras.model import Layer, Network, Tensor, tensors_in
-from rnnrewrite.formats.keras.ranks import spatial_rank
-from rnnrewrite.verification.runner import InputSpec
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import KerasModel, Layer, Network, Tensor, tensors_in
+from rnnrewrite.keras.ranks import spatial_rank
+from rnnrewrite.runner import InputSpec
 
 _KEEP_VALUES = ("Concatenate", "Dropout", "Flatten", "Identity", "Masking", "Permute", "Reshape", "Lambda")
 _ENOUGH_WORDS = 200

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnrewrite.verification.runner import Arrays, InputSpec
+from rnnrewrite.runner import Arrays, InputSpec
 
 
 @dataclass(frozen=True)

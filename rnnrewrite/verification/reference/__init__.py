@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnrewrite.verification.runner import Runner
+from rnnrewrite.runner import Runner
 
 
 @dataclass(eq=False)

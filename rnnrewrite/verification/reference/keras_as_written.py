@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from rnnrewrite.formats.keras.model import Release
+from rnnrewrite.keras.model import Release
 from rnnrewrite.patching import patched, pinned
 from rnnrewrite.training import cudnn_classes
 

@@ -13,14 +13,14 @@ from zipfile import ZipFile
 import numpy as np
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.formats.keras import KerasModel, catalog, read
-from rnnrewrite.formats.keras.archive import CONFIG
-from rnnrewrite.formats.keras.installed import explained, from_config, neutral_keras
-from rnnrewrite.formats.keras.model import Layer, Release
-from rnnrewrite.formats.keras.nest import Config, objects
-from rnnrewrite.formats.keras.reading import sniff
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras
+from rnnrewrite.keras.model import KerasModel, Layer, Release
+from rnnrewrite.keras.nest import Config, objects
+from rnnrewrite.keras.read.archive import CONFIG
+from rnnrewrite.keras.read.opening import read, sniff
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.verification.runner import CannotRun
+from rnnrewrite.runner import CannotRun
 
 # Keras 3.16 and tf-keras 2.22 write these, and earlier releases refuse them even when they are off.
 _NEW_SWITCHES = ("input_axes", "output_axes", "quantization_config", "optional", "sliding_window", "use_gate")

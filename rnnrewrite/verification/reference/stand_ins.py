@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from rnnrewrite.formats.protos import messages
 from rnnrewrite.graph.emit import Emitter, dtype_of, emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.ports import output_types
+from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
+from rnnrewrite.runner import CannotRun
 from rnnrewrite.targets import GateOrder
 from rnnrewrite.verification.reference import Probe, nchw
 from rnnrewrite.verification.reference.cudnn import Array, Cudnn, fitted, reverse_valid_steps
 from rnnrewrite.verification.reference.layers import Site, recurrent_sites
-from rnnrewrite.verification.runner import CannotRun
 
 GUARD_MESSAGE = "does not correspond to right-padded sequences"
 

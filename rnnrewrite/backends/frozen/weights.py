@@ -1,0 +1,170 @@
+"""Replaces variables by their values, down through the loops and branches that read them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.graph import values
+from rnnrewrite.graph.emit import emitter_at, replace
+from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.layers import layer_of
+from rnnrewrite.graph.module import BRANCHES, LOOPS, function_references
+from rnnrewrite.graph.ports import op_definition
+from rnnrewrite.graph.protos import messages
+from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.graph.variables import ASSIGNMENTS
+
+_PROTOBUF_BUDGET = 1 << 30
+"""Half of protobuf's 2 GB: folding may hold a weight in two forms for a while."""
+
+
+def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[str]) -> None:
+    graph = frozen.module.top
+    for alias in graph.find("Identity"):
+        if attribute(alias, "T") == values.RESOURCE and graph.source(Tensor(alias.name)).node in saved:
+            graph.redirect(Tensor(alias.name), graph.source(Tensor(alias.name)))
+            graph.overwrite(alias, messages.NodeDef(op="NoOp", input=graph.controls(alias)))
+    # Control edges order the reads and writes of a variable, so this order is a valid run.
+    _drop_idle_writes(graph, roots, [tensor.node for tensor in frozen.outputs.values()])
+    schedule = list(graph.ancestors(roots))
+    handles = {name for name in saved if graph.nodes[name].op == "VarHandleOp"}
+    current = {name: Tensor(name) for name in saved}
+    states = {}
+    for node in schedule:
+        if node.op in ASSIGNMENTS and (name := graph.inputs(node)[0].node) in saved and name not in states:
+            value = saved[name]
+            states[name] = frozen.add_state(
+                layer_of(graph, node, Tensor(name)), values.data_type(value), value.shape
+            )
+            frozen.initial_states[states[name].input] = value
+            current[name] = frozen.inputs[states[name].input]
+    _make_constants(frozen, {name: value for name, value in saved.items() if name not in states})
+
+    for node in schedule:
+        for position, (name, *_) in enumerate(graph.inputs(node)):
+            if name not in saved:
+                continue
+            dtype = values.data_type(saved[name])
+            if node.op in ASSIGNMENTS and position == 0:
+                current[name] = _assign(graph, node, Leaf(current[name], dtype))
+                break
+            graph.set_inputs(node, [*node.input[:position], current[name], *node.input[position + 1 :]])
+            if name in handles:
+                _read_as_value(graph, node, position, saved[name])
+            elif any(argument.is_ref for argument in op_definition(node.op).input_arg):
+                raise _unsupported(node)
+    for name, state in states.items():
+        frozen.outputs[state.output] = current[name]
+        if np.any(saved[name]):
+            frozen.warnings.append(
+                f"{state.layer}: its saved state is not zero; zeros in {state.input} reset it"
+            )
+
+
+def _drop_idle_writes(graph: Graph, roots: list[str], outputs: list[str]) -> None:
+    """A variable that no output needs is no state. Keras 3 advances its random seeds even at inference."""
+    idle = [node for node in graph.ancestors(roots) if node.op in ASSIGNMENTS]
+    needed: set[str] = set()
+    while outputs:
+        needed.update(node.name for node in graph.ancestors(outputs, control=False))
+        outputs = [node.name for node in idle if graph.inputs(node)[0].node in needed]
+        idle = [node for node in idle if node.name not in outputs]
+    for node in idle:
+        graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
+
+
+def _make_constants(frozen: Frozen, weights: dict[str, NDArray[Any]]) -> None:
+    graph, budget = frozen.module.top, _PROTOBUF_BUDGET
+    for name, value in sorted(weights.items(), key=lambda item: item[1].nbytes):
+        if (budget := budget - value.nbytes) >= 0:
+            graph.overwrite(graph.nodes[name], values.constant_node(name, value))
+        else:
+            graph.overwrite(
+                graph.nodes[name], values.placeholder_node(name, values.data_type(value), value.shape)
+            )
+            frozen.oversized[name] = value
+
+
+def _assign(graph: Graph, node: Node, old: Leaf) -> Tensor:
+    new: Expr = Leaf(graph.inputs(node)[1], old.dtype)
+    if combine := ASSIGNMENTS[node.op]:
+        new = op(combine, old, new)
+    identity = messages.NodeDef(
+        op="Identity", input=[str(emitter_at(graph, node)(new)), *graph.controls(node)]
+    )
+    identity.attr["T"].type = old.dtype
+    graph.overwrite(node, identity)
+    return Tensor(node.name)
+
+
+def _unsupported(node: Node) -> RefusedError:
+    return RefusedError(
+        f"node {node.name!r} ({node.op}) changes a variable in a way that only a SavedModel can keep"
+    )
+
+
+def _read_as_value(graph: Graph, node: Node, position: int, value: NDArray[Any]) -> None:
+    """The node's input at `position` has been a variable's handle, and is now its value."""
+    dtype = values.data_type(value)
+    operands = [
+        Leaf(tensor, dtype if at == position else None) for at, tensor in enumerate(graph.inputs(node))
+    ]
+    if node.op == "ReadVariableOp":
+        replace(graph, node, {0: operands[0]})
+    elif node.op == "ResourceGather":
+        axis = attribute(node, "batch_dims", 0)
+        replace(graph, node, {0: op("GatherV2", *operands, axis, **({"batch_dims": axis} if axis else {}))})
+    elif node.op == "ResourceGatherNd":
+        replace(graph, node, {0: op("GatherNd", *operands)})
+    elif node.op == "VariableShape":
+        replace(graph, node, {0: op("Shape", *operands, out_type=attribute(node, "out_type", values.INT32))})
+    elif node.op in ("Identity", "Enter", "Switch"):
+        node.attr["T"].type = dtype
+        node.attr.pop("_output_shapes", None)
+        for slot in range(2 if node.op == "Switch" else 1):
+            _retype_uses(graph, graph.output(node, slot), value)
+    elif node.op == "IdentityN":
+        node.attr["T"].list.type[position] = dtype
+        node.attr.pop("_output_shapes", None)
+        _retype_uses(graph, graph.output(node, position), value)
+    elif node.op in (*LOOPS, *BRANCHES):
+        _pass_value(graph, node, position - (node.op in BRANCHES), value)
+    else:
+        raise _unsupported(node)
+
+
+def _retype_uses(graph: Graph, tensor: Tensor, value: NDArray[Any]) -> None:
+    for user in graph.consumers(tensor):
+        for position in [at for at, operand in enumerate(graph.inputs(user)) if operand == tensor]:
+            _read_as_value(graph, user, position, value)
+
+
+def _pass_value(graph: Graph, node: Node, position: int, value: NDArray[Any]) -> None:
+    dtype, is_loop = values.data_type(value), node.op in LOOPS
+    node.attr["T" if is_loop else "Tin"].list.type[position] = dtype
+    for name in ("_read_only_resource_inputs", "_output_shapes"):
+        node.attr.pop(name, None)
+    for reference in function_references(node):
+        inner = graph.module.functions[reference.name]
+        function = inner.function
+        retyped = [function.signature.input_arg[position]]
+        if is_loop and reference.name == node.attr["body"].func.name:
+            retyped.append(function.signature.output_arg[position])
+        for argument in retyped:
+            argument.type = dtype
+            argument.ClearField("handle_data")
+            argument.ClearField("experimental_full_type")
+        function.arg_attr.pop(position, None)
+        function.resource_arg_unique_id.pop(position, None)
+        if "_input_shapes" in function.attr:
+            values.write_shape(function.attr["_input_shapes"].list.shape[position], value.shape)
+        _retype_uses(inner, Tensor(retyped[0].name), value)
+    if is_loop:
+        if "output_shapes" in node.attr and node.attr["output_shapes"].list.shape:
+            values.write_shape(node.attr["output_shapes"].list.shape[position], value.shape)
+        node.ClearField("experimental_type")
+        _retype_uses(graph, graph.output(node, position), value)

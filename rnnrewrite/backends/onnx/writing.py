@@ -1,0 +1,149 @@
+"""Writes ONNX. Recurrent layers are ours to lower; tf2onnx converts the rest."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from rnnrewrite.backends.frozen.precision import widen_to_float32
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.onnx import handlers, tensorrt
+from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
+from rnnrewrite.backends.onnx.lowering import lower_to_onnx, why_not_native
+from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
+from rnnrewrite.backends.onnx.running import start_session
+from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
+from rnnrewrite.graph.emit import Emitter
+from rnnrewrite.graph.expr import Leaf, op
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.live import imported
+from rnnrewrite.graph.values import BFLOAT16, attribute
+from rnnrewrite.recurrence import Recurrence, Result
+from rnnrewrite.recurrence.lower.plain import lower_to_loop
+from rnnrewrite.targets import Target
+from rnnrewrite.version import __version__
+
+DEFAULT_OPSET = 15
+_OPSETS = range(13, 19)
+
+
+def write_onnx(frozen: Frozen, path: Path, target: Target, opset: int | None) -> None:
+    """Weights that need it go to a second file beside `path`."""
+    opset = opset or DEFAULT_OPSET
+    allowed = range(_OPSETS.start, tensorrt.LAST_OPSET + 1) if target is Target.TENSORRT else _OPSETS
+    if opset not in allowed:
+        raise InputError(
+            f"--opset {opset} is not supported for {target}: choose from {allowed[0]} to {allowed[-1]}"
+        )
+    if shared := frozen.inputs.keys() & frozen.outputs.keys():
+        raise RefusedError(f"{min(shared)!r} names both an input and an output, which ONNX cannot express")
+
+    def lower(recurrence: Recurrence) -> Result:
+        obstacle = why_not_native(recurrence.cell, recurrence.dtype, target)
+        return lower_to_loop(recurrence) if obstacle else lower_to_onnx(recurrence)
+
+    frozen.lower(lower)
+    if any(attribute(node, "DstT") == BFLOAT16 for _, node in frozen.module.find("Cast")):
+        widen_to_float32(frozen)
+    handlers.compare_strings_by_lookup(frozen)
+    frozen.fold_constants()
+    model, interface = _convert(frozen, opset)
+    write_recurrent_nodes(model)
+    _require_standard_ops(model)
+    if target is Target.TENSORRT:
+        tensorrt.require_documented_ops(model)
+    canonicalize(model.graph, interface)
+    _save(model, frozen, path)
+    try:
+        onnx.checker.check_model(str(path))
+        start_session(path)
+    except Exception as error:
+        raise RefusedError(f"tf2onnx wrote a graph that onnxruntime cannot load: {brief(error)}") from error
+
+
+def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
+    """Also returns the signature's name for each input and output."""
+    from tf2onnx import optimizer, tfonnx
+
+    # Two outputs may be one tensor, and each needs a name.
+    graph = frozen.module.top
+    outputs = {key: Emitter(graph, "output")(op("Identity", Leaf(t))) for key, t in frozen.outputs.items()}
+    inputs = frozen.inputs | {
+        f"weights/{name}": Tensor(name) for name in frozen.oversized if name in graph.nodes
+    }
+    names = {f"{tensor.node}:{tensor.slot}": key for key, tensor in (inputs | outputs).items()}
+    try:
+        with imported(frozen.module) as live, _failed_nodes() as failed:
+            converted = tfonnx.process_tf_graph(
+                live,
+                opset=opset,
+                input_names=list(names)[: len(inputs)],
+                output_names=list(names)[len(inputs) :],
+                custom_op_handlers=handlers.HANDLERS,
+                initialized_tables={name.encode(): table for name, table in frozen.tables.items()},
+            )
+            model = optimizer.optimize_graph(converted, catch_errors=False).make_model("")
+    except RnnRewriteError:
+        raise
+    except Exception as error:
+        node = next((g.nodes[name] for name in failed for g in frozen.module.graphs if name in g.nodes), None)
+        what = "the graph" if node is None else f"op {node.op} (node {node.name!r})"
+        raise RefusedError(f"tf2onnx cannot convert {what}: {brief(error)}") from error
+    model.producer_name, model.producer_version = "rnnrewrite", __version__
+    return model, names
+
+
+@contextmanager
+def _failed_nodes() -> Iterator[list[str]]:
+    """tf2onnx names the node that it fails on only in its log, which is otherwise noise."""
+    names: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if str(record.msg).startswith("Failed to convert node") and isinstance(record.args, tuple):
+                names.append(str(record.args[0]))
+
+    logger, collector = logging.getLogger("tf2onnx"), Collector()
+    propagates, logger.propagate = logger.propagate, False
+    logger.addHandler(collector)
+    try:
+        yield names
+    finally:
+        logger.removeHandler(collector)
+        logger.propagate = propagates
+
+
+def _require_standard_ops(model: Any) -> None:
+    """tf2onnx copies an op that it does not know into the file, and carries on."""
+    for graph in all_graphs(model.graph):
+        for node in graph.node:
+            if not onnx.defs.has(node.op_type, node.domain):
+                raise RefusedError(f"tf2onnx cannot convert op {node.op_type} (node {node.name!r})")
+
+
+def _save(model: Any, frozen: Frozen, path: Path) -> None:
+    weights = {f"weights/{name}": value for name, value in frozen.oversized.items()}
+    fed = [value for value in model.graph.input if value.name in weights]
+    if fed:
+        # Named by content, so that replacing a model never changes the weights under the old one.
+        digest = hashlib.sha256()
+        for value in fed:
+            digest.update(weights[value.name].data)
+        data = path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data")
+        with data.open("wb") as file:
+            for value in fed:
+                array = weights[value.name]
+                tensor = model.graph.initializer.add(
+                    name=value.name, dims=array.shape, data_type=value.type.tensor_type.elem_type
+                )
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                place = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
+                for key, setting in place.items():
+                    tensor.external_data.add(key=key, value=str(setting))
+                file.write(array.data)
+                model.graph.input.remove(value)
+    path.write_bytes(model.SerializeToString(deterministic=True))

@@ -1,0 +1,1 @@
+"""TensorFlow itself, which reads SavedModels and frozen graphs."""

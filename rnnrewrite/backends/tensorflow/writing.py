@@ -1,0 +1,38 @@
+"""Writes a frozen signature as TensorFlow's own formats."""
+
+from pathlib import Path
+
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.formats import saved_model, tf1
+from rnnrewrite.graph.emit import Emitter
+from rnnrewrite.graph.expr import Constant, Leaf, op
+from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.protos import messages
+
+
+def write_saved_model(frozen: Frozen, folder: Path) -> None:
+    module = _with_tables(frozen, "a SavedModel without variables")
+    module.meta_graph.meta_info_def.tags[:] = ["serve"]
+    module.meta_graph.ClearField("object_graph_def")
+    saved_model.write_graphs([module], folder)
+
+
+def write_graph_def(frozen: Frozen, path: Path) -> None:
+    tf1.write_frozen(_with_tables(frozen, "a frozen graph"), path)
+
+
+def _with_tables(frozen: Frozen, what: str) -> Module:
+    frozen.require_one_protobuf(what)
+    module = frozen.module.copy()
+    graph = module.top
+    emitter = Emitter(graph, "tables")
+    for name, (keys, values) in frozen.tables.items():
+        if name in graph.nodes:
+            emitter.run(op("LookupTableImportV2", Leaf(Tensor(name)), Constant(keys), Constant(values)))
+    if emitter.reads:
+        init = graph.add(
+            messages.NodeDef(name=graph.fresh_name("init_all_tables"), op="NoOp", input=emitter.reads)
+        )
+        module.meta_graph.collection_def["saved_model_main_op"].node_list.value.append(init.name)
+    return module

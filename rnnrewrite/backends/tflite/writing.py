@@ -1,0 +1,79 @@
+"""Writes TFLite. Recurrent layers are ours to lower; TensorFlow's converter translates the graph."""
+
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import tensorflow as tf
+
+from rnnrewrite.backends.frozen.precision import widen_to_float32
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.tensorflow.writing import write_saved_model
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from rnnrewrite.backends.tflite.fused_operators import write_fused_lstms
+from rnnrewrite.backends.tflite.lowering import lower_layers
+from rnnrewrite.backends.tflite.respelling import respell_ops
+from rnnrewrite.errors import RefusedError, brief
+from rnnrewrite.native_log import without_native_log
+
+_LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"
+
+
+def write_tflite(frozen: Frozen, path: Path) -> None:
+    frozen.require_one_protobuf("TensorFlow's TFLite converter")
+    lower_layers(frozen)
+    respell_ops(frozen)
+    frozen.fold_constants()
+    widen_to_float32(frozen)
+    file = TfliteFile(_convert(frozen))
+    write_fused_lstms(file)
+    _require_builtins(file, frozen)
+    _require_signature(file, frozen)
+    path.write_bytes(file.serialize())
+
+
+def _convert(frozen: Frozen) -> bytes:
+    with TemporaryDirectory() as scratch:
+        write_saved_model(frozen, folder := Path(scratch, "model"))
+        try:
+            with without_native_log():
+                converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
+                # What has no builtin then reaches the file under its own name, where it can be reported.
+                converter.allow_custom_ops = True
+                return converter.convert()
+        except Exception as error:
+            raise RefusedError(_explain(error, frozen)) from error
+
+
+def _explain(error: Exception, frozen: Frozen) -> str:
+    """One sentence from the converter's diagnostics, which quote the graph as MLIR."""
+    nodes = {node.name: node for graph in frozen.module.graphs for node in graph.nodes.values()}
+    for diagnostic in getattr(error, "errors", ()):
+        for node in (nodes[call.name] for call in diagnostic.location.call if call.name in nodes):
+            failure = f"TensorFlow's TFLite converter cannot convert op {node.op} (node {node.name!r})"
+            if node.op.startswith(("TensorList", "TensorArray", "EmptyTensorList")):
+                return f"{failure}: {_LIST_ADVICE}"
+            return f"{failure}: {_without_mlir(diagnostic.error_message)}"
+    return f"TensorFlow's TFLite converter cannot convert the graph: {_without_mlir(str(error))}"
+
+
+def _without_mlir(message: str) -> str:
+    first_line = message.strip().partition("\n")[0]
+    return brief(Exception(re.sub(r"^.*error: (loc\(.*\): )?|:? %\w+ = .*", "", first_line)), limit=200)
+
+
+def _require_builtins(file: TfliteFile, frozen: Frozen) -> None:
+    for graph, operator, name in file.custom_operators():
+        # A tensor bears the names of the nodes that it came from.
+        results = [] if operator.outputs is None else operator.outputs
+        names = [part for index in results for part in graph.tensors[index].name.decode().split(";")]
+        nodes = [node.name for _, node in frozen.module.find(name)]
+        node = next((node for node in nodes if node in names), [*nodes, *names, name][0])
+        raise RefusedError(f"TFLite has no builtin for op {name} (node {node!r}) with these types and sizes")
+
+
+def _require_signature(file: TfliteFile, frozen: Frozen) -> None:
+    (signature,) = file.model.signatureDefs
+    for written, wanted in ((signature.inputs, frozen.inputs), (signature.outputs, frozen.outputs)):
+        if lost := wanted.keys() - {entry.name.decode() for entry in written or ()}:
+            raise RefusedError(f"TensorFlow's TFLite converter drops {min(lost)!r} from the signature")

@@ -1,0 +1,1 @@
+"""The code that a model holds or needs, and the installed Keras that runs it."""

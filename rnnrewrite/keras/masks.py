@@ -1,0 +1,182 @@
+"""Which mask each layer sees. Keras passes masks on unseen, by rules that change between releases.
+
+2.10   MultiHeadAttention reads masks and passes one on.
+3.0    A layer that is given an initial state gets no mask. A mask given by name is not passed on, and
+       a layer that takes a list passes none on.
+3.4    Merges pass a mask on again, but OR where Keras 2 would AND. Multiply, Minimum and Maximum read masks.
+3.8    MultiHeadAttention strips the masks from its inputs, so their later readers find none.
+3.11   A mask given by name is passed on again.
+3.16   Recurrent layers and wrappers pass no mask on.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, tensors_in
+from rnnrewrite.keras.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A mask as an operation of `operations.py` on tensors, constants and other masks."""
+
+    operation: str
+    operands: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """Whatever this layer makes of the masks that it gets."""
+
+    layer: str
+    given: tuple[Mask, ...]
+
+
+Mask: TypeAlias = Tensor | Computed | Unknown | None
+
+
+def takes_named_mask(layer: Layer) -> bool:
+    """Whether its answer depends on a `mask` argument."""
+    if layer.is_a("TimeDistributed"):
+        inner = layer.parts["layer"]
+        return bool(inner.network) or inner.role == "custom" or takes_named_mask(inner)
+    readers = (catalog.RECURRENT - catalog.CUDNN) | catalog.CONV_LSTM
+    return layer.is_a("Bidirectional", "GlobalAveragePooling1D", "Softmax", *readers)
+
+
+class MaskFlow:
+    """The masks within one network under one release. Ask about calls in their order."""
+
+    def __init__(
+        self, network: Network, release: Release, attached: dict[Tensor, Mask] | None = None
+    ) -> None:
+        self._number = release.number
+        self._release = release
+        self._ranks = Ranks(network)
+        self._masks = dict(attached or {})
+        self._previous: Call | None = None
+
+    def of(self, tensor: Tensor) -> Mask:
+        """The mask that travels with a tensor."""
+        if tensor not in self._masks:
+            self._masks[tensor] = self._passed_on(tensor)
+        return self._masks[tensor]
+
+    def named(self, call: Call) -> Mask:
+        """What arrives as the call's `mask` argument."""
+        if given := tensors_in(call.kwargs.get("mask")):
+            return given[0]
+        if self._number >= (3,) and (len(tensors_in(call.args)) > 1 or tensors_in(call.kwargs)):
+            return None
+        return self.of(call.inputs[0])
+
+    def unnamed(self, call: Call) -> dict[Tensor, Mask]:
+        """For a layer that takes masks straight from its inputs, or may do so: what it finds on each."""
+        layer = call.layer
+        if tensors_in(call.kwargs.get("mask")):
+            return {}
+        if layer.is_a("Multiply", "Minimum", "Maximum"):
+            reads = self._number >= (3, 4)
+        elif layer.is_a(*catalog.HEADED_ATTENTION):
+            reads = self._number >= (2, 10)
+        elif layer.is_a(*catalog.ATTENTION) or layer.role == "custom":
+            reads = True
+        else:
+            return {}
+        return {tensor: self.of(tensor) if reads else None for tensor in call.inputs}
+
+    def visit(self, call: Call) -> None:
+        """Moves on to a call. Settling its inputs now keeps later questions from recursing far."""
+        previous, self._previous = self._previous, call
+        if previous and previous.layer.is_a("MultiHeadAttention") and self._number >= (3, 8):
+            self.of(Tensor(previous))
+            self._masks |= dict.fromkeys(previous.inputs)
+        for tensor in call.inputs:
+            self.of(tensor)
+
+    def enter(self, call: Call) -> MaskFlow:
+        """The flow within the nested model that this calls."""
+        inner = call.layer.network
+        assert inner
+        masks: list[Mask] = [*tensors_in(call.kwargs.get("mask"))] or [*map(self.of, tensors_in(call.args))]
+        flow = MaskFlow(inner, self._release, dict(zip(tensors_in(inner.inputs), masks)))
+        for nested in inner.calls:
+            flow.visit(nested)
+        return flow
+
+    def _passed_on(self, tensor: Tensor) -> Mask:
+        call, layer = tensor.call, tensor.call.layer
+        if not call.inputs or layer.role == "operation":
+            return None
+        if layer.network:
+            outputs = tensors_in(layer.network.outputs)
+            return self.enter(call).of(outputs[min(tensor.position, len(outputs) - 1)])
+        masks = [self.of(given) for given in tensors_in(call.args) or call.inputs]
+        if self._number < (3,) or self._number >= (3, 11):
+            masks = [*tensors_in(call.kwargs.get("mask"))] or masks
+        if (3,) <= self._number < (3, 4) and not isinstance(next(iter(call.args), tensor), Tensor):
+            return None
+        if layer.is_a(*catalog.MERGES, "Concatenate"):
+            return self._merged(call, masks)
+        if layer.role == "custom" or (layer.is_a("Lambda") and layer.config.get("mask")):
+            return Unknown(layer.name, tuple(masks)) if any(masks) else None
+        return self._through(layer, call.inputs[0], masks[0], tensor.position)
+
+    def _through(self, layer: Layer, given: Tensor, mask: Mask, position: int) -> Mask:
+        if layer.is_a("Embedding"):
+            return Computed("not_equal", (given, 0)) if layer.config.get("mask_zero") else None
+        if layer.is_a("Masking"):
+            return Computed("any", (Computed("not_equal", (given, layer.config.get("mask_value", 0.0))),))
+        if layer.is_a("TimeDistributed"):
+            return self._through_time(layer.parts["layer"], given, mask)
+        if layer.is_a("Bidirectional", *catalog.RECURRENT, *catalog.CONV_LSTM):
+            sequences = 2 if layer.config.get("merge_mode", "concat") is None else 1
+            passes = next(layer.unwrapped()).config.get("return_sequences") and position < sequences
+            return mask if passes and self._number < (3, 16) else None
+        keeps = catalog.KEEPS_MASK | catalog.ATTENTION
+        keeps |= catalog.HEADED_ATTENTION if self._number >= (2, 10) else set()
+        keeps |= catalog.KEEPS_MASK_IN_KERAS_3 if self._number >= (3,) else set()
+        return mask if layer.is_a(*keeps) and position == 0 else None
+
+    def _through_time(self, inner: Layer, given: Tensor, mask: Mask) -> Mask:
+        if self._number >= (3,):
+            return mask if self._number < (3, 16) else None
+        if own := self._through(inner, given, mask, 0):
+            return own
+        # The inner layer has used up the mask's last axis, if there was one to spare.
+        reduces = mask and takes_named_mask(inner)
+        return Computed("any", (mask,)) if reduces else mask
+
+    def _merged(self, call: Call, masks: list[Mask]) -> Mask:
+        present = list(dict.fromkeys(filter(None, masks)))
+        either = self._number >= (3, 4)
+        if not present or (either and None in masks):
+            return None
+        if call.layer.kind == "Concatenate":
+            axis, rank = call.layer.config.get("axis", -1), self._ranks.of(Tensor(call))
+            if rank == 3 and axis in (1, -2) and None not in masks:
+                return reduce(lambda left, right: Computed("join_in_time", (left, right)), masks)
+            if axis != -1 and axis + 1 != rank:
+                return Unknown(call.layer.name, tuple(masks))
+        return reduce(lambda left, right: Computed("or" if either else "and", (left, right)), present)
+
+
+def masked_layers(model: KerasModel) -> set[Layer]:
+    """The layers, wrapped ones included, that a mask may reach."""
+    found: set[Layer] = set()
+
+    def search(network: Network, flow: MaskFlow) -> None:
+        for call in network.calls:
+            flow.visit(call)
+            if call.layer.network:
+                search(call.layer.network, flow.enter(call))
+            elif call.inputs and flow.named(call):
+                found.update(call.layer.walk())
+
+    for network in model.networks():
+        search(network, MaskFlow(network, model.release))
+    return found

@@ -1,0 +1,219 @@
+"""A Keras model of any generation as editable data: layers, the calls that join them, and weights."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from rnnrewrite.keras.nest import Config, flatten, substitute
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Container = Literal["hdf5", "archive"]
+
+
+@dataclass(frozen=True)
+class Release:
+    """The Keras that wrote a file, which decides what the file means."""
+
+    number: tuple[int, ...]
+    in_tensorflow: bool = False
+    """A `tf.keras` from the years when Keras was also a separate library with the same numbers."""
+
+    @staticmethod
+    def parse(text: str) -> Release:
+        digits = [*re.findall(r"\d+", text), "0", "0", "0"]
+        return Release(tuple(map(int, digits[:3])), text.endswith("-tf"))
+
+    @property
+    def generation(self) -> int:
+        return self.number[0]
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self.number)) + ("-tf" if self.in_tensorflow else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Never changed in place, so a weight that is the same object is the same weight."""
+
+    name: str
+    value: NDArray[Any]
+    folder: str | None = ""
+    """The sublayer that owns it, as an archive spells it. None if only the layer's code knows."""
+    trainable: bool = True
+
+    def __deepcopy__(self, memo: object) -> Weight:
+        return self
+
+
+@dataclass(eq=False)
+class Layer:
+    kind: str
+    config: Config
+    """Without the layers inside it, which are in `parts` or `network`."""
+    role: Literal["builtin", "operation", "custom"] = "builtin"
+    envelope: Config = field(default_factory=dict)
+    """What the file keeps beside the config, such as `module` and `build_config`."""
+    parts: dict[str, Layer] = field(default_factory=dict)
+    """What a wrapper wraps, by attribute name."""
+    network: Network | None = None
+    weights: list[Weight] = field(default_factory=list)
+    assets: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return str(self.config["name"])
+
+    def is_a(self, *kinds: str) -> bool:
+        """Users give their own classes names such as Attention, so the kind alone does not tell."""
+        return self.role == "builtin" and self.kind in kinds
+
+    def unwrapped(self) -> Iterator[Layer]:
+        """Itself, or what it wraps."""
+        if not self.parts:
+            yield self
+        for part in self.parts.values():
+            yield from part.unwrapped()
+
+    def walk(self) -> Iterator[Layer]:
+        """Itself and every layer within."""
+        yield self
+        for inner in self.network.layers if self.network else self.parts.values():
+            yield from inner.walk()
+
+
+class Tensor(NamedTuple):
+    call: Call
+    position: int = 0
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in flatten(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    return substitute(value, lambda leaf: isinstance(leaf, Tensor), function)
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of a layer. A shared layer has several, and an input layer has one without arguments."""
+
+    layer: Layer
+    args: list[Any] = field(default_factory=list)
+    kwargs: Config = field(default_factory=dict)
+    specs: dict[int, Config] = field(default_factory=dict)
+    """Shape and dtype of its outputs, where the file records them."""
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in([self.args, self.kwargs])
+
+    def redirect(self, moved: dict[Tensor, Tensor]) -> None:
+        self.args, self.kwargs = map_tensors([self.args, self.kwargs], lambda old: moved.get(old, old))
+
+
+@dataclass(eq=False)
+class Network:
+    calls: list[Call]
+    """Each comes after those that it reads."""
+    inputs: Any
+    outputs: Any
+    listed: list[Layer]
+    """The layers as the file listed them, which is the order of its weights."""
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(dict.fromkeys(call.layer for call in self.calls))
+
+    def free_name(self, wanted: str) -> str:
+        taken = {call.layer.name for call in self.calls}
+        names = (f"{wanted}_{count}" if count else wanted for count in range(len(taken) + 1))
+        return next(name for name in names if name not in taken)
+
+    def insert(self, before: Call | None, layer: Layer, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Adds a call, at the end if `before` is None. A new layer is renamed if its name is taken."""
+        if layer not in self.layers:
+            layer.config["name"] = self.free_name(layer.name)
+        call = Call(layer, list(args), kwargs)
+        self.calls.insert(self.calls.index(before) if before else len(self.calls), call)
+        return Tensor(call)
+
+    def redirect(self, moved: dict[Tensor, Tensor]) -> None:
+        for call in self.calls:
+            call.redirect(moved)
+        self.outputs = map_tensors(self.outputs, lambda old: moved.get(old, old))
+
+    def output_names(self) -> list[str]:
+        """The keys of a dict, or else the layers' names, numbered where one layer gives several."""
+        if isinstance(self.outputs, dict) and all(isinstance(v, Tensor) for v in self.outputs.values()):
+            return sorted(self.outputs)
+        names: list[str] = []
+        repeats: Counter[str] = Counter()
+        for tensor in tensors_in(self.outputs):
+            name = base = tensor.call.layer.name
+            while name in names:
+                repeats[base] += 1
+                name = f"{base}_{repeats[base]}"
+            names.append(name)
+        return names
+
+
+@dataclass
+class Training:
+    """What `compile` was told, and what the optimizer has learnt."""
+
+    settings: Config
+    state: list[Weight] = field(default_factory=list)
+    subjects: list[Weight] = field(default_factory=list)
+    """The trainable weights that `state` is about, in its order."""
+
+
+@dataclass(eq=False)
+class KerasModel:
+    path: Path
+    release: Release
+    container: Container
+    """How the weights are stored."""
+    root: Layer
+    source_config: Config
+    """As the file has it. Edits do not reach it."""
+    training: Training | None = None
+    weight_loader: Callable[[KerasModel], None] | None = None
+    notes: list[str] = field(default_factory=list)
+    """Warnings for whoever converts it."""
+    input_names: list[str] = field(init=False)
+    output_names: list[str] = field(init=False)
+    """Fixed at reading, so that they outlive a change of the last layer."""
+
+    def __post_init__(self) -> None:
+        self.input_names = [tensor.call.layer.name for tensor in tensors_in(self.network.inputs)]
+        self.output_names = self.network.output_names()
+
+    @property
+    def network(self) -> Network:
+        assert self.root.network
+        return self.root.network
+
+    def layers(self) -> list[Layer]:
+        """Every layer at any depth, once."""
+        return list(dict.fromkeys(self.root.walk()))
+
+    def networks(self) -> list[Network]:
+        return [layer.network for layer in self.layers() if layer.network]
+
+    def members(self) -> list[Layer]:
+        """The layers that users know by name: those of any network, but not what they wrap."""
+        return list(dict.fromkeys(layer for network in self.networks() for layer in network.layers))
+
+    def load_weights(self) -> None:
+        """Reads the weights, once. They are matched to layers by position, so this precedes any edit."""
+        if self.weight_loader:
+            self.weight_loader(self)
+            self.weight_loader = None

@@ -1,0 +1,1 @@
+"""Rewrites a `KerasModel` as config and weights, without building it."""

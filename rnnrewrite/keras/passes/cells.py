@@ -1,0 +1,130 @@
+"""Recurrent layers: which of them take cuDNN, and the form that never does."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import KerasModel, Layer, Weight
+from rnnrewrite.keras.nest import Config, is_object
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_CELL_KEYS = (
+    *("units", "activation", "recurrent_activation", "use_bias", "unit_forget_bias", "reset_after"),
+    *("dropout", "recurrent_dropout", "implementation", "seed", "enable_caching_device"),
+    *(
+        f"{weight}_{setting}"
+        for weight in ("kernel", "recurrent", "bias")
+        for setting in ("initializer", "regularizer", "constraint")
+    ),
+)
+_NATIVE_ACTIVATIONS = {"tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "elu"}
+
+
+def activation_name(setting: Any) -> str | None:
+    if is_object(setting) and setting["class_name"] == "function":
+        setting = setting["config"]
+    return setting if isinstance(setting, str) else "linear" if setting is None else None
+
+
+def selects_cudnn(kind: str, config: Config) -> bool:
+    """The conditions on which Keras 2 and Keras 3 agree to use cuDNN."""
+    return (
+        (kind == "LSTM" or (kind == "GRU" and bool(config.get("reset_after"))))
+        and activation_name(config.get("activation", "tanh")) == "tanh"
+        and activation_name(config.get("recurrent_activation", "sigmoid")) == "sigmoid"
+        and bool(config.get("use_bias", True))
+        and not config.get("recurrent_dropout")
+        and not config.get("unroll")
+    )
+
+
+def around_cell(kind: str, config: Config) -> Config:
+    """The config of the `RNN` that computes what this LSTM or GRU does, with the same weights."""
+    cell: Config = {"name": f"{kind.lower()}_cell"}
+    cell |= {key: copy.deepcopy(config[key]) for key in ("trainable", "dtype") if key in config}
+    cell |= {key: config[key] for key in _CELL_KEYS if key in config}
+    if cell.get("implementation") == 0:  # Keras 2.0's default, which only the layer translates.
+        cell["implementation"] = 1
+    outer = {k: v for k, v in config.items() if k not in (*_CELL_KEYS, "use_cudnn", "return_runtime")}
+    return outer | {"cell": {"class_name": f"{kind}Cell", "config": cell}}
+
+
+def make_generic(model: KerasModel, layers: list[Layer]) -> None:
+    """Turns each LSTM, GRU or CuDNN namesake into an `RNN` around a cell."""
+    model.load_weights()
+    for layer in layers:
+        _make_generic(layer)
+
+
+def _make_generic(layer: Layer) -> None:
+    if layer.kind in catalog.CUDNN:
+        layer.weights = untangle_cudnn_weights(layer)
+        layer.kind = layer.kind.removeprefix("CuDNN")
+        layer.config |= {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
+        layer.config |= {"implementation": 2} | ({"reset_after": True} if layer.kind == "GRU" else {})
+    layer.config = around_cell(layer.kind, layer.config)
+    layer.kind = "RNN"
+    for stale in ("module", "registered_name"):
+        layer.envelope.pop(stale, None)
+
+
+def untangle_cudnn_weights(layer: Layer) -> list[Weight]:
+    """The weights in the plain layer's layout. Only the length of the bias tells the two apart."""
+    import numpy as np
+
+    gates, units = 4 if layer.kind.endswith("LSTM") else 3, layer.config["units"]
+    if len(layer.weights) != 3 or layer.weights[2].value.shape != (2 * gates * units,):
+        return layer.weights
+    kernel, recurrent, bias = (weight.value for weight in layer.weights)
+    if kernel.shape[1:] != (gates * units,) or recurrent.shape != (units, gates * units):
+        raise InputError(f"the weights of layer {layer.name!r} do not fit its {units} units")
+
+    def as_cudnn_read_it(matrix: NDArray[Any]) -> NDArray[Any]:
+        # Each gate's block was handed over flat, and cuDNN takes flat data for [units, inputs].
+        return np.hstack([block.reshape(units, -1).T for block in np.hsplit(matrix, gates)])
+
+    both = bias.reshape(2, -1)
+    values = as_cudnn_read_it(kernel), as_cudnn_read_it(recurrent), both.sum(0) if gates == 4 else both
+    return [replace(weight, value=value) for weight, value in zip(layer.weights, values)]
+
+
+def cells_of(layer: Layer) -> list[Config]:
+    """The cells of a recurrent layer as serialised objects, whose configs can be edited in place."""
+    if layer.kind != "RNN":
+        return [{"class_name": f"{layer.kind.removeprefix('CuDNN')}Cell", "config": layer.config}]
+    cell = layer.config["cell"]
+    return cell["config"]["cells"] if cell["class_name"] == "StackedRNNCells" else [cell]
+
+
+def recurrent_layers(model: KerasModel) -> list[tuple[str, str | None]]:
+    """Each layer that runs as a loop, with the reason why it cannot become a native op, or None."""
+    found = []
+    for member in model.members():
+        loops = [
+            layer
+            for layer in member.unwrapped()
+            if layer.is_a(*catalog.RECURRENT, *catalog.CONV_LSTM) and not layer.config.get("unroll")
+        ]
+        if loops:
+            found.append((member.name, next(filter(None, map(_why_not_native, loops)), None)))
+    return found
+
+
+def _why_not_native(layer: Layer) -> str | None:
+    if layer.kind in catalog.CONV_LSTM:
+        return "no runtime has a native op for a convolutional LSTM"
+    cell, *more = cells_of(layer)
+    if more:
+        return "it runs a stack of cells in one loop"
+    if cell["class_name"] not in catalog.CELLS or not catalog.is_builtin(cell):
+        return f"its cell is the custom class {cell['class_name']}"
+    for key in ("activation", "recurrent_activation"):
+        if (name := activation_name(cell["config"].get(key))) not in _NATIVE_ACTIVATIONS:
+            return f"the native ops lack its activation {name or 'layer'}"
+    return None

@@ -1,0 +1,182 @@
+"""Makes every layer see, under the releases that will load a model, the mask that its writer gave it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, takes_named_mask
+from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
+from rnnrewrite.keras.operations import Builder
+
+# One release for each way of passing masks on that a result has to withstand.
+READERS = {2: [Release((2, 10))], 3: [Release((3, 7)), Release((3, 15)), Release((3, 16))]}
+
+
+@dataclass
+class MaskPlan:
+    """The masks that the writer's layers saw. It is drawn up before any layer changes its kind."""
+
+    network: Network
+    named: dict[Call, Mask] = field(default_factory=dict)
+    unnamed: dict[Call, list[Mask]] = field(default_factory=dict)
+    reaches_loss: bool = False
+    strippers: set[Call] = field(default_factory=set)
+    """Calls that Keras 3 lets strip masks from tensors that others read, though the writer did not."""
+    _built: dict[Computed, Tensor] = field(default_factory=dict)
+    _meanings: dict[Tensor, Computed] = field(default_factory=dict)
+
+    def meaning(self, mask: Any) -> Any:
+        """The mask in the writer's terms, undoing `tensor`."""
+        if isinstance(mask, Computed):
+            return Computed(mask.operation, tuple(map(self.meaning, mask.operands)))
+        if isinstance(mask, Unknown):
+            return Unknown(mask.layer, tuple(map(self.meaning, mask.given)))
+        return self._meanings.get(mask, mask)
+
+    def tensor(self, mask: Mask, before: Call, generation: int) -> Tensor:
+        """Computes a mask in the network, so that it can be passed by name."""
+        if isinstance(mask, Unknown):
+            raise RefusedError(
+                f"layer {before.layer.name!r} needs a mask that only the code of layer {mask.layer!r} can "
+                "compute, and that newer releases of Keras would not pass on"
+            )
+        if not isinstance(mask, Computed):
+            assert mask
+            return mask
+        calls = self.network.calls
+        if mask not in self._built or calls.index(self._built[mask].call) > calls.index(before):
+            operands = [
+                self.tensor(operand, before, generation)
+                if isinstance(operand, Computed | Unknown)
+                else operand
+                for operand in mask.operands
+            ]
+            build = Builder(self.network, before, generation)
+            if mask.operation == "join_in_time":
+                self._built[mask] = build("concatenate", operands, axis=1)
+            else:
+                settings = {"axis": -1} if mask.operation == "any" else {}
+                self._built[mask] = build(mask.operation, *operands, **settings)
+            self._meanings[self._built[mask]] = mask
+        return self._built[mask]
+
+
+def plan_masks(network: Network, writer: Release, generation: int, notes: list[str]) -> MaskPlan:
+    """A mask cannot be named across the edge of a nested model, which is unpacked if that is needed."""
+    trial = copy.deepcopy(network)
+    unpacked, attached = _unpack(trial, writer, generation)
+    if unpacked and any(_faults(_plan(trial, writer, attached), generation)):
+        unpacked, attached = _unpack(network, writer, generation)
+        notes += [
+            f"the nested model {name!r} was unpacked, to pass masks into or out of it" for name in unpacked
+        ]
+        return _plan(network, writer, attached)
+    return _plan(network, writer, {})
+
+
+def _plan(network: Network, writer: Release, attached: dict[Tensor, Mask]) -> MaskPlan:
+    plan, flow = MaskPlan(network), MaskFlow(network, writer, attached)
+    for call in network.calls:
+        flow.visit(call)
+        if takes_named_mask(call.layer):
+            mask = flow.named(call)
+            # Up to 3.15, a functional model records the mask that each call got, None included.
+            recorded = writer.generation == 3 and "mask" in call.kwargs and isinstance(mask, Unknown)
+            plan.named[call] = None if recorded else mask
+        elif found := flow.unnamed(call):
+            plan.unnamed[call] = [found[tensor] for tensor in call.inputs]
+            if call.layer.is_a("MultiHeadAttention") and writer.number < (3, 8) and any(found.values()):
+                plan.strippers.add(call)
+    plan.reaches_loss = any(flow.of(tensor) for tensor in tensors_in(network.outputs))
+    return plan
+
+
+def _faults(plan: MaskPlan, generation: int) -> Iterator[Call]:
+    """The calls that some reader would give other masks. The caller may mend each before the next."""
+    flows = [MaskFlow(plan.network, reader) for reader in READERS[generation]]
+    for call in list(plan.network.calls):
+        for flow in flows:
+            flow.visit(call)
+        strips = generation == 3 and call in plan.strippers
+        if strips or not all(_as_planned(plan, flow, call) for flow in flows):
+            yield call
+
+
+def _as_planned(plan: MaskPlan, flow: MaskFlow, call: Call) -> bool:
+    if call in plan.unnamed:
+        found = flow.unnamed(call)
+        return [plan.meaning(found.get(tensor)) for tensor in call.inputs] == plan.unnamed[call]
+    return call not in plan.named or plan.meaning(flow.named(call)) == plan.named[call]
+
+
+def wire_masks(plan: MaskPlan, generation: int) -> None:
+    for call in _faults(plan, generation):
+        if call in plan.unnamed:
+            if generation == 2 and call.layer.is_a("Multiply", "Minimum", "Maximum"):
+                raise RefusedError(f"layer {call.layer.name!r} skips masked values, which Keras 2's does not")
+            wanted = dict(zip(call.inputs, plan.unnamed[call]))
+            call.redirect(
+                {tensor: _carrying(plan, tensor, mask, call, generation) for tensor, mask in wanted.items()}
+            )
+        elif mask := plan.named[call]:
+            call.kwargs["mask"] = plan.tensor(mask, call, generation)
+        else:
+            call.args[0] = _carrying(plan, call.inputs[0], None, call, generation)
+
+
+def _carrying(plan: MaskPlan, tensor: Tensor, mask: Mask, before: Call, generation: int) -> Tensor:
+    """The same values with this mask travelling along, or with none."""
+    bare = Builder(plan.network, before, generation)("multiply", tensor, 1)
+    if mask is None:
+        return bare
+    # A model is the one stock layer that attaches a named mask to its input and leaves the values be.
+    name = f"{before.layer.name}_mask"
+    start = Call(Layer("InputLayer", {"name": f"{name}_input"}))
+    config = {"name": f"{name}_identity", "trainable": True, "dtype": before.layer.config.get("dtype")}
+    end = Call(Layer("Activation", copy.deepcopy(config) | {"activation": "linear"}), [Tensor(start)])
+    carrier = Layer(
+        "Sequential", {"name": name}, network=Network([start, end], Tensor(start), Tensor(end), [])
+    )
+    return plan.network.insert(before, carrier, bare, mask=plan.tensor(mask, before, generation))
+
+
+def _unpack(network: Network, writer: Release, generation: int) -> tuple[list[str], dict[Tensor, Mask]]:
+    """Replaces each nested model that a mask enters or leaves by its layers."""
+    names: dict[str, None] = {}
+    attached: dict[Tensor, Mask] = {}
+    while call := next(_crossed(network, [writer, *READERS[generation]], attached), None):
+        names[call.layer.name] = None
+        attached.update(zip(tensors_in(call.args), tensors_in(call.kwargs.get("mask"))))
+        _inline(network, call)
+    return list(names), attached
+
+
+def _inline(network: Network, call: Call) -> None:
+    inner = call.layer.network
+    assert inner
+    given = dict(zip(tensors_in(inner.inputs), tensors_in(call.args)))
+    copies: dict[Call, Call] = {}
+
+    def outside(tensor: Tensor) -> Tensor:
+        return given.get(tensor) or Tensor(copies[tensor.call], tensor.position)
+
+    for nested in inner.calls:
+        if nested.inputs:
+            args, kwargs = map_tensors([nested.args, nested.kwargs], outside)
+            copies[nested] = network.insert(call, nested.layer, *args, **kwargs).call
+    network.calls.remove(call)
+    network.redirect({Tensor(call, at): outside(t) for at, t in enumerate(tensors_in(inner.outputs))})
+
+
+def _crossed(network: Network, releases: list[Release], attached: dict[Tensor, Mask]) -> Iterator[Call]:
+    flows = [MaskFlow(network, release, attached) for release in releases]
+    for call in network.calls:
+        for flow in flows:
+            flow.visit(call)
+        if inner := call.layer.network:
+            outputs = [Tensor(call, at) for at in range(len(tensors_in(inner.outputs)))]
+            edge = [*call.inputs, *outputs]
+            if tensors_in(call.kwargs.get("mask")) or any(flow.of(t) for flow in flows for t in edge):
+                yield call

@@ -1,0 +1,1 @@
+"""Reads every kind of Keras file into one form, a `KerasModel`."""

@@ -1,0 +1,161 @@
+"""HDF5 files: opening one safely, and the layout that Keras used for `.h5`."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase, BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.keras.model import Weight
+from rnnrewrite.keras.nest import Config
+from rnnrewrite.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_EXPANDED_BYTES, MAX_EXPANSION_RATIO
+
+if TYPE_CHECKING:
+    import h5py
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def check_expansion(expanded: int, stored: int) -> None:
+    if expanded > MAX_EXPANDED_BYTES:
+        raise InputError(
+            f"it expands to {expanded:,} bytes, past the limit of {MAX_EXPANDED_BYTES >> 30} GiB"
+        )
+    if expanded > max(MAX_CONFIG_BYTES, MAX_EXPANSION_RATIO * stored):
+        raise InputError(
+            f"it expands from {stored:,} to {expanded:,} bytes, past the limit of {MAX_EXPANSION_RATIO} times"
+        )
+
+
+class _HeapGuard:
+    """A file as HDF5 reads it. The library loops forever on a heap of strings with an empty entry."""
+
+    _SIGNATURE, _HEADER = b"GCOL\x01", 16
+
+    def __init__(self, stream: BufferedIOBase) -> None:
+        self._stream = stream
+        self.read, self.seek, self.tell = stream.read, stream.seek, stream.tell
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = self._stream.readinto(buffer)
+        if bytes(memoryview(buffer)[: len(self._SIGNATURE)]) == self._SIGNATURE:
+            self._walk(start)
+            self.seek(start + count)
+        return count
+
+    def _walk(self, start: int) -> None:
+        def header(at: int) -> tuple[int, int]:
+            self.seek(at)
+            return struct.unpack("<H6xQ", self.read(self._HEADER))
+
+        at, end = start + self._HEADER, start + header(start)[1]
+        while at + self._HEADER <= end:
+            index, size = header(at)
+            step = self._HEADER + (size + 7) // 8 * 8 if index else size
+            if not 0 < step <= end - at:
+                raise InputError("it is damaged (a heap of strings is broken)")
+            at += step
+
+
+@contextmanager
+def open_hdf5(source: Path | BufferedIOBase, size: int) -> Iterator[h5py.File]:
+    """Opens a file whose every object lies within it, and which fits the limits. Reads no data."""
+    import h5py
+
+    opened = source.open("rb") if isinstance(source, Path) else source
+    with opened as stream, h5py.File(_HeapGuard(stream), "r") as file:
+        expanded = sum(math.prod(data.shape or ()) * data.dtype.itemsize for _, data in datasets(file))
+        check_expansion(expanded, size)
+        yield file
+
+
+def datasets(file: h5py.File) -> Iterator[tuple[str, h5py.Dataset]]:
+    import h5py
+
+    seen = set()
+    pending: list[tuple[tuple[str, ...], h5py.Group]] = [((), file)]
+    while pending:
+        trail, group = pending.pop()
+        if len(trail) > MAX_CONFIG_DEPTH:
+            raise InputError(f"its groups are nested deeper than the limit of {MAX_CONFIG_DEPTH}")
+        for key in group:
+            path = "/".join((*trail, key))
+            if not isinstance(group.get(key, getlink=True), h5py.HardLink):
+                raise InputError(f"{path!r} is a link, which could lead outside the file")
+            item = group[key]
+            if item.id in seen:
+                raise InputError(f"{path!r} is a second link to one object, which Keras never writes")
+            seen.add(item.id)
+            if isinstance(item, h5py.Group):
+                pending.append(((*trail, key), item))
+            elif item.external or item.is_virtual:
+                raise InputError(f"{path!r} keeps its data outside the file")
+            else:
+                yield path, item
+
+
+def text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _names(group: h5py.Group, key: str) -> list[str]:
+    """A long list is split over numbered attributes."""
+    if key in group.attrs:
+        return [text(name) for name in group.attrs[key]]
+    names: list[str] = []
+    chunk = 0
+    while f"{key}{chunk}" in group.attrs:
+        names += map(text, group.attrs[f"{key}{chunk}"])
+        chunk += 1
+    return names
+
+
+def read_group(group: h5py.Group) -> list[Weight]:
+    return [Weight(name, group[name][...], folder=None) for name in _names(group, "weight_names")]
+
+
+def read_layers(file: h5py.File) -> dict[str, list[Weight]]:
+    """The weights of each layer that has any, in the model's order."""
+    top = file.get("model_weights", file)
+    if "top_level_model_weights" in top and read_group(top["top_level_model_weights"]):
+        raise InputError("it has weights that belong to none of its layers")
+    groups = {name: read_group(top[name]) for name in _names(top, "layer_names")}
+    return {name: weights for name, weights in groups.items() if weights}
+
+
+def write_hdf5(
+    path: Path,
+    version: str,
+    config: Config,
+    layers: dict[str, list[Weight]],
+    training: Config | None,
+    optimizer: list[Weight],
+) -> None:
+    import h5py
+
+    def write_group(group: h5py.Group, weights: list[Weight]) -> None:
+        group.attrs["weight_names"] = [weight.name for weight in weights]
+        for weight in weights:
+            group.create_dataset(weight.name, data=weight.value)
+
+    image = BytesIO()  # HDF5 does not recover from a full disk.
+    with h5py.File(image, "w") as file:
+        top = file.create_group("model_weights")
+        for group in (file, top):
+            group.attrs.update(keras_version=version, backend="tensorflow")
+        file.attrs["model_config"] = json.dumps(config)
+        top.attrs["layer_names"] = list(layers)
+        for name in sorted(layers):  # A name with a slash must come after the group that it falls in.
+            write_group(top.require_group(name), layers[name])
+        if training:
+            file.attrs["training_config"] = json.dumps(training)
+        if optimizer:
+            write_group(file.create_group("optimizer_weights"), optimizer)
+    path.write_bytes(image.getbuffer())
