@@ -12,7 +12,7 @@ from rnnrewrite.options import ReadOptions
 def read_model(source: Source, options: ReadOptions, *, must_run: bool = True) -> GraphModel | KerasModel:
     """Without `must_run`, the model is only looked at, and no TensorFlow is imported."""
     if source.container is Container.KERAS:
-        return opening.read(source.path, options.weights)
+        return opening.read(source.path, options)
     return read_graphs(source, options, must_run=must_run)
 
 

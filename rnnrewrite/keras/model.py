@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from rnnrewrite.keras.nest import Config, flatten, substitute
+from rnnrewrite.keras.nest import Config, flatten, substitute, without_tuples
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -86,6 +86,14 @@ class Layer:
         yield self
         for inner in self.network.layers if self.network else self.parts.values():
             yield from inner.walk()
+
+
+def shape_key(generation: int) -> str:
+    return "batch_shape" if generation == 3 else "batch_input_shape"
+
+
+def input_shape(layer: Layer) -> list[int | None] | None:
+    return without_tuples(layer.config.get("batch_shape", layer.config.get("batch_input_shape")))
 
 
 class Tensor(NamedTuple):

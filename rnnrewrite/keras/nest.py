@@ -9,6 +9,9 @@ from rnnrewrite.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 
 Config = dict[str, Any]
 
+CONSTANT = "_CONSTANT_VALUE"
+"""Stands in Keras 2 for the layer that an argument comes from, if it comes from none."""
+
 
 def parse_json(text: str | bytes, what: str) -> Any:
     if len(text) > MAX_CONFIG_BYTES:

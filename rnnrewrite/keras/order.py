@@ -43,6 +43,13 @@ def is_chain(network: Network) -> bool:
     )
 
 
+def kind_of(layer: Layer) -> str:
+    """The class that it is written as."""
+    if layer.network and layer.kind in ("Sequential", "Model"):
+        return "Sequential" if layer.kind == "Sequential" and is_chain(layer.network) else "Functional"
+    return layer.kind
+
+
 def leaves(layer: Layer, order: LayerOrder) -> list[tuple[Layer, bool]]:
     """The layers that own weights, each once and with whether it trains."""
 

@@ -1,20 +1,16 @@
-"""Hands a file's weights to the layers that own them, and gathers them again for writing."""
+"""Hands a file's weights to the layers that own them."""
 
 import re
 from collections import deque
 from dataclasses import replace
 
-from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.errors import InputError
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.model import KerasModel, Layer, Weight
-from rnnrewrite.keras.order import as_listed, as_loaded, leaves, weights_of
-from rnnrewrite.keras.read.archive import Contents, folders
-
-
-def _slots(layer: Layer) -> list[catalog.Slot] | None:
-    if layer.role == "operation" or layer.network:
-        return []
-    return catalog.slots(layer.kind, layer.config) if layer.role == "builtin" else None
+from rnnrewrite.keras.order import as_listed, leaves
+from rnnrewrite.keras.storage import Contents, folders, slots_of
+from rnnrewrite.keras.write.containers import gather_archive as gather_archive
+from rnnrewrite.keras.write.containers import gather_hdf5 as gather_hdf5
 
 
 def _misfit(layer: Layer) -> InputError:
@@ -23,7 +19,7 @@ def _misfit(layer: Layer) -> InputError:
 
 def bind_hdf5(model: KerasModel, groups: dict[str, list[Weight]]) -> None:
     """HDF5 has one list for each top-level layer: all that trains within it, then all that does not."""
-    expected = {top: [_slots(leaf) for leaf, _ in leaves(top, as_listed)] for top in model.network.listed}
+    expected = {top: [slots_of(leaf) for leaf, _ in leaves(top, as_listed)] for top in model.network.listed}
     certain = [top for top, slots in expected.items() if any(slots)]
     if len(certain) == len(groups):  # Keras goes by position, so a separate weights file may use any names.
         owners = certain
@@ -42,13 +38,13 @@ def _share_out(top: Layer, weights: list[Weight]) -> None:
     queue = deque(weights)
     for leaf, _ in inside:
         leaf.weights = []
-    if top.is_a("Bidirectional") and _slots(inside[0][0]) is None:
+    if top.is_a("Bidirectional") and slots_of(inside[0][0]) is None:
         half = len(weights) // 2
         inside[0][0].weights, inside[1][0].weights = weights[:half], weights[half:]
         return
     for trainable in (True, False):
         for leaf, trains in inside:
-            slots = _slots(leaf)
+            slots = slots_of(leaf)
             for slot in slots or ():
                 if (trains and slot.trainable) == trainable:
                     if not queue:
@@ -81,7 +77,7 @@ def bind_archive(model: KerasModel, contents: Contents) -> None:
             for path, data in contents.assets.items()
             if path.startswith(f"{folder}/")
         }
-        slots = _slots(layer)
+        slots = slots_of(layer)
         if slots is None:
             layer.weights = [
                 Weight("weight", value, sub) for sub, values in below.items() for value in values
@@ -96,41 +92,3 @@ def bind_archive(model: KerasModel, contents: Contents) -> None:
     for path in contents.variables:
         if path.partition("/")[0] not in ("optimizer", "metrics", "_metrics", "compiled_metrics"):
             raise InputError(f"it has weights at {path!r} that belong to none of its layers")
-
-
-def gather_hdf5(model: KerasModel) -> dict[str, list[Weight]]:
-    groups = {}
-    for top in as_loaded(model.network):
-        for layer in top.walk():
-            if layer.assets:
-                raise RefusedError(f"HDF5 cannot hold the vocabulary of layer {layer.name!r}")
-            if (
-                model.container == "archive"
-                and _slots(layer) is None
-                and any(w.folder for w in layer.weights)
-            ):
-                raise RefusedError(f"only the code of layer {layer.name!r} knows the order of its weights")
-        named: dict[str, Weight] = {}
-        for trainable in (True, False):
-            for leaf, weight in weights_of(top, as_loaded, trainable=trainable):
-                name = f"{leaf.name}/{weight.name}:0" if _slots(leaf) is not None else weight.name
-                while name in named:
-                    name = f"{len(named)}/{name}"
-                named[name] = replace(weight, name=name)
-        groups[top.name] = list(named.values())
-    return groups
-
-
-def gather_archive(model: KerasModel) -> Contents:
-    contents = Contents()
-    generation = model.release.generation
-    for layer, folder in folders(model.root, generation, as_loaded).items():
-        contents.variables[folder] = []
-        for weight in layer.weights:
-            if weight.folder is None:
-                raise RefusedError(f"only the code of layer {layer.name!r} knows where its weights belong")
-            private = "_" if generation == 2 and layer.is_a("MultiHeadAttention") else ""
-            path = f"{folder}/{private}{weight.folder}".rstrip("/")
-            contents.variables.setdefault(path, []).append(weight.value)
-        contents.assets.update({f"{folder}/{name}": data for name, data in layer.assets.items()})
-    return contents

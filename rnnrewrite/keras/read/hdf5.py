@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase, BytesIO
+from io import BufferedIOBase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.keras.model import Weight
-from rnnrewrite.keras.nest import Config
+from rnnrewrite.keras.write.containers import write_hdf5 as write_hdf5
 from rnnrewrite.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_EXPANDED_BYTES, MAX_EXPANSION_RATIO
 
 if TYPE_CHECKING:
@@ -128,34 +127,3 @@ def read_layers(file: h5py.File) -> dict[str, list[Weight]]:
         raise InputError("it has weights that belong to none of its layers")
     groups = {name: read_group(top[name]) for name in _names(top, "layer_names")}
     return {name: weights for name, weights in groups.items() if weights}
-
-
-def write_hdf5(
-    path: Path,
-    version: str,
-    config: Config,
-    layers: dict[str, list[Weight]],
-    training: Config | None,
-    optimizer: list[Weight],
-) -> None:
-    import h5py
-
-    def write_group(group: h5py.Group, weights: list[Weight]) -> None:
-        group.attrs["weight_names"] = [weight.name for weight in weights]
-        for weight in weights:
-            group.create_dataset(weight.name, data=weight.value)
-
-    image = BytesIO()  # HDF5 does not recover from a full disk.
-    with h5py.File(image, "w") as file:
-        top = file.create_group("model_weights")
-        for group in (file, top):
-            group.attrs.update(keras_version=version, backend="tensorflow")
-        file.attrs["model_config"] = json.dumps(config)
-        top.attrs["layer_names"] = list(layers)
-        for name in sorted(layers):  # A name with a slash must come after the group that it falls in.
-            write_group(top.require_group(name), layers[name])
-        if training:
-            file.attrs["training_config"] = json.dumps(training)
-        if optimizer:
-            write_group(file.create_group("optimizer_weights"), optimizer)
-    path.write_bytes(image.getbuffer())

@@ -18,13 +18,17 @@ from rnnrewrite.keras.passes.cells import untangle_cudnn_weights
 from rnnrewrite.keras.read import archive, hdf5
 from rnnrewrite.keras.read.binding import bind_archive, bind_hdf5
 from rnnrewrite.keras.read.parse import parse_model
+from rnnrewrite.keras.storage import CONFIG, METADATA
 from rnnrewrite.limits import MAX_CONFIG_BYTES
+from rnnrewrite.options import ReadOptions
 
 _ASSUMED_KERAS_3 = "3.15.0"
 
 
-def read(path: Path, weights: Path | None = None) -> KerasModel:
-    """Reads the description. The weights, from `weights` if given, wait for `load_weights`."""
+def read(path: Path, options: ReadOptions | Path | None = None) -> KerasModel:
+    """Reads the description. The weights wait for `load_weights`."""
+    options = options if isinstance(options, ReadOptions) else ReadOptions(weights=options)
+    weights = options.weights
     with _blaming(path):
         config, version, backend, settings = _describe(path)
         if weights and sniff(path) != "json":
@@ -78,8 +82,8 @@ def _describe(path: Path) -> tuple[Config, str | None, str | None, Config | None
     kind = sniff(path)
     if kind == "archive":
         with archive.open_archive(path) as file:
-            config = archive.read_json(file, archive.CONFIG)
-            version = archive.read_json(file, archive.METADATA)["keras_version"]
+            config = archive.read_json(file, CONFIG)
+            version = archive.read_json(file, METADATA)["keras_version"]
         return config, version, None, config.get("compile_config")
     if kind == "json":
         with path.open("rb") as stream:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.model import Call, Layer, Network, Tensor, tensors_in
-from rnnrewrite.keras.nest import Config, flatten, is_object, substitute, without_tuples
+from rnnrewrite.keras.model import input_shape as input_shape
+from rnnrewrite.keras.model import shape_key as shape_key
+from rnnrewrite.keras.nest import CONSTANT, Config, flatten, is_object, substitute, without_tuples
 
-CONSTANT = "_CONSTANT_VALUE"
 _NETWORK_KEYS = ("layers", "input_layers", "output_layers", "build_input_shape")
 # Where these lack `data_format`, Keras would take it from the keras.json of whoever loads them.
 _HAS_DATA_FORMAT = (catalog.CONVOLUTIONS | catalog.POOLING | catalog.GLOBAL_POOLING | catalog.CONV_LSTM) | {
@@ -37,14 +38,6 @@ def parse_model(entry: Config, generation: int) -> Layer:
             "as a SavedModel inside `with rnnrewrite.portable():`"
         )
     return root
-
-
-def shape_key(generation: int) -> str:
-    return "batch_shape" if generation == 3 else "batch_input_shape"
-
-
-def input_shape(layer: Layer) -> list[int | None] | None:
-    return without_tuples(layer.config.get("batch_shape", layer.config.get("batch_input_shape")))
 
 
 class _Parser:

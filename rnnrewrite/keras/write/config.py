@@ -4,19 +4,20 @@ import copy
 from typing import Any
 
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.model import Call, Container, Layer, Network, Tensor, map_tensors, tensors_in
-from rnnrewrite.keras.nest import Config
-from rnnrewrite.keras.order import as_loaded, is_chain
-from rnnrewrite.keras.read.parse import CONSTANT, input_shape
+from rnnrewrite.keras.model import (
+    Call,
+    Container,
+    Layer,
+    Network,
+    Tensor,
+    input_shape,
+    map_tensors,
+    tensors_in,
+)
+from rnnrewrite.keras.nest import CONSTANT, Config
+from rnnrewrite.keras.order import as_loaded, kind_of
 
 _FUNCTIONAL_MODULE = {2: "keras.src.engine.functional", 3: "keras.src.models.functional"}
-
-
-def kind_of(layer: Layer) -> str:
-    """The class that it is written as."""
-    if layer.network and layer.kind in ("Sequential", "Model"):
-        return "Sequential" if layer.kind == "Sequential" and is_chain(layer.network) else "Functional"
-    return layer.kind
 
 
 def emit(layer: Layer, generation: int, container: Container) -> Config:

@@ -17,8 +17,8 @@ from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras
 from rnnrewrite.keras.model import KerasModel, Layer, Release
 from rnnrewrite.keras.nest import Config, objects
-from rnnrewrite.keras.read.archive import CONFIG
 from rnnrewrite.keras.read.opening import read, sniff
+from rnnrewrite.keras.storage import CONFIG
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.runner import CannotRun
 
