@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras.model import Container, KerasModel, Release, Training, tensors_in
+from rnnrewrite.keras.model import Container, KerasModel, Release, Training, input_shape, tensors_in
 from rnnrewrite.keras.passes.dialect import (
     avoid_time_distributed,
     change_generation,
@@ -17,11 +17,8 @@ from rnnrewrite.keras.passes.layout import to_channels_last
 from rnnrewrite.keras.passes.padding import keep_masked_outputs
 from rnnrewrite.keras.passes.short_masks import pad_short_masks
 from rnnrewrite.keras.passes.wiring import MaskPlan, plan_masks, wire_masks
-from rnnrewrite.keras.read.archive import write_archive
-from rnnrewrite.keras.read.binding import gather_archive, gather_hdf5
-from rnnrewrite.keras.read.hdf5 import write_hdf5
-from rnnrewrite.keras.read.parse import input_shape
 from rnnrewrite.keras.write.config import emit
+from rnnrewrite.keras.write.containers import gather_archive, gather_hdf5, write_archive, write_hdf5
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.targets import Format
 
