@@ -1,61 +1,85 @@
-"""Keras's own layers, as far as they can be known without importing it."""
+"""Names Keras's own layers by family, and the weights that each has, without importing Keras."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from rnnrewrite.keras.nest import Config
 
 
-def _kinds(names: str) -> frozenset[str]:
-    """Names separated by spaces, with # for each spatial rank."""
-    return frozenset(name.replace("#", f"{rank}D") for name in names.split() for rank in (1, 2, 3))
+def _in_1d_to_3d(*patterns: str) -> set[str]:
+    return {pattern.format(rank) for pattern in patterns for rank in ("1D", "2D", "3D")}
 
 
-CUDNN = _kinds("CuDNNLSTM CuDNNGRU")
-RECURRENT = CUDNN | _kinds("LSTM GRU SimpleRNN RNN")
-CONV_LSTM = _kinds("ConvLSTM#")
-CELLS = _kinds("LSTMCell GRUCell SimpleRNNCell")
-CONVOLUTIONS = _kinds("Conv# Conv#Transpose DepthwiseConv# SeparableConv#")
-POOLING = _kinds("MaxPooling# AveragePooling#")
-GLOBAL_POOLING = _kinds("GlobalMaxPooling# GlobalAveragePooling#")
-RESAMPLING = _kinds("Cropping# UpSampling# ZeroPadding#")
-MERGES = _kinds("Add Average Maximum Minimum Multiply Subtract")
-ATTENTION = _kinds("Attention AdditiveAttention")
-HEADED_ATTENTION = _kinds("MultiHeadAttention GroupedQueryAttention")
-LOOKUPS = _kinds("IntegerLookup StringLookup TextVectorization")
-NETWORKS = _kinds("Functional Model Sequential")
-ELEMENTWISE = _kinds("Activation ELU LeakyReLU ReLU ThresholdedReLU Dropout GaussianDropout GaussianNoise")
-KEEPS_MASK = ELEMENTWISE | _kinds(
-    "ActivityRegularization AlphaDropout BatchNormalization Dense GroupNormalization LayerNormalization "
-    "PReLU Softmax SpatialDropout# UnitNormalization"
-)
-KEEPS_MASK_IN_KERAS_3 = _kinds("Identity Normalization Rescaling")
-KERAS_2_OPERATIONS = _kinds("TFOpLambda SlicingOpLambda InstanceProperty InstanceMethod ClassMethod")
+NETWORKS = {"Functional", "Model", "Sequential"}
+WRAPPERS = {"Bidirectional", "TimeDistributed"}
 
+CUDNN = {"CuDNNLSTM", "CuDNNGRU"}
+RECURRENT = CUDNN | {"LSTM", "GRU", "SimpleRNN", "RNN"}
+CONV_LSTM = _in_1d_to_3d("ConvLSTM{}")
+CELLS = {"LSTMCell", "GRUCell", "SimpleRNNCell"}
+
+CONVOLUTIONS = _in_1d_to_3d("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}")
+POOLING = _in_1d_to_3d("MaxPooling{}", "AveragePooling{}")
+GLOBAL_POOLING = _in_1d_to_3d("GlobalMaxPooling{}", "GlobalAveragePooling{}")
+RESAMPLING = _in_1d_to_3d("Cropping{}", "UpSampling{}", "ZeroPadding{}")
+RESHAPING = {"Flatten", "Permute", "RepeatVector", "Reshape"}
+
+MERGES = {"Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract"}
+ATTENTION = {"Attention", "AdditiveAttention"}
+HEADED_ATTENTION = {"MultiHeadAttention", "GroupedQueryAttention"}
+
+ACTIVATIONS = {"Activation", "ELU", "LeakyReLU", "ReLU", "ThresholdedReLU"}
+ELEMENTWISE = ACTIVATIONS | {"Dropout", "GaussianDropout", "GaussianNoise"}
+REGULARISERS = {"ActivityRegularization", "AlphaDropout"} | _in_1d_to_3d("SpatialDropout{}")
+NORMALISATIONS = {"BatchNormalization", "GroupNormalization", "LayerNormalization"}
+
+LOOKUPS = {"IntegerLookup", "StringLookup", "TextVectorization"}
+ENCODINGS = {"CategoryEncoding", "Hashing"}
+IMAGE_PREPROCESSING = {"CenterCrop", "Rescaling", "Resizing"} | {
+    f"Random{change}"
+    for change in ("Brightness", "Contrast", "Crop", "Flip", "Rotation", "Translation", "Zoom")
+}
+
+KEEPS_MASK = ELEMENTWISE | REGULARISERS | NORMALISATIONS | {"Dense", "PReLU", "Softmax", "UnitNormalization"}
+KEEPS_MASK_IN_KERAS_3 = {"Identity", "Normalization", "Rescaling"}
+
+KERAS_2_OPERATIONS = {"TFOpLambda", "SlicingOpLambda", "InstanceProperty", "InstanceMethod", "ClassMethod"}
 OPERATION_MODULES = {
-    **dict.fromkeys(_kinds("Cast ConvertToTensor Slice StopGradient Unstack"), "core"),
-    **dict.fromkeys(
-        _kinds("Elu Gelu LeakyRelu LogSoftmax Normalize OneHot Relu Sigmoid Silu Softmax Softplus"), "nn"
-    ),
-    **dict.fromkeys(_kinds("Erf Logsumexp Rsqrt TopK"), "math"),
+    **dict.fromkeys(("Cast", "ConvertToTensor", "Slice", "StopGradient", "Unstack"), "core"),
+    **dict.fromkeys(("Elu", "Gelu", "LeakyRelu", "Relu", "Sigmoid", "Silu", "Softplus"), "nn"),
+    **dict.fromkeys(("LogSoftmax", "Normalize", "OneHot", "Softmax"), "nn"),
+    **dict.fromkeys(("Erf", "Logsumexp", "Rsqrt", "TopK"), "math"),
 }
 """Where Keras 3 keeps the operations that are not NumPy's."""
 
-_WEIGHTLESS = (
-    (POOLING | GLOBAL_POOLING | RESAMPLING | MERGES | ELEMENTWISE)
-    | _kinds("ActivityRegularization AlphaDropout Concatenate Dot Flatten Identity InputLayer Lambda Masking")
-    | _kinds("Permute RepeatVector Rescaling Reshape Resizing Softmax SpatialDropout# UnitNormalization")
-    | _kinds("AddLoss CategoryEncoding CenterCrop Hashing TensorFlowOpLayer Bidirectional TimeDistributed")
-    | _kinds(
-        "RandomBrightness RandomContrast RandomCrop RandomFlip RandomRotation RandomTranslation RandomZoom"
-    )
+_WEIGHTLESS = set[str]().union(
+    WRAPPERS,
+    POOLING,
+    GLOBAL_POOLING,
+    RESAMPLING,
+    RESHAPING,
+    MERGES,
+    ELEMENTWISE,
+    REGULARISERS,
+    ENCODINGS,
+    IMAGE_PREPROCESSING,
+    {"Concatenate", "Dot", "Identity", "Masking", "Softmax", "UnitNormalization"},
+    {"AddLoss", "InputLayer", "Lambda", "TensorFlowOpLayer"},
 )
-_KNOWN = (
-    (_WEIGHTLESS | RECURRENT | CONV_LSTM | CELLS | CONVOLUTIONS | KEEPS_MASK | KEEPS_MASK_IN_KERAS_3)
-    | (ATTENTION | HEADED_ATTENTION | LOOKUPS | NETWORKS)
-    | _kinds("AddMetric Discretization EinsumDense Embedding LocallyConnected# StackedRNNCells")
+_KNOWN = _WEIGHTLESS.union(
+    NETWORKS,
+    RECURRENT,
+    CONV_LSTM,
+    CELLS,
+    CONVOLUTIONS,
+    ATTENTION,
+    HEADED_ATTENTION,
+    NORMALISATIONS,
+    LOOKUPS,
+    _in_1d_to_3d("LocallyConnected{}"),
+    {"Dense", "EinsumDense", "Embedding", "PReLU", "StackedRNNCells"},
+    {"AddMetric", "Discretization", "Normalization"},
 )
 # HDF5 records only a class's name, and users' classes often have these. Keras's own have these keys.
 _TELLTALE = {
@@ -72,6 +96,7 @@ def from_keras(module: str) -> bool:
 
 
 def is_builtin(entry: Config) -> bool:
+    """Whether a serialised layer or cell is of a class that Keras has."""
     if module := entry.get("module"):
         return from_keras(module)
     kind = entry["class_name"]
@@ -79,7 +104,7 @@ def is_builtin(entry: Config) -> bool:
 
 
 def is_namesake(entry: Config) -> bool:
-    """A user's class that Keras would take for its own, unless it is given the definition."""
+    """Whether this is a user's class that Keras would take for its own, unless it is given the definition."""
     return entry["class_name"] in _TELLTALE and not entry.get("module") and not is_builtin(entry)
 
 
@@ -104,52 +129,59 @@ class Slot(NamedTuple):
     trainable: bool = True
 
 
+_OPTIONAL_WEIGHTS = {"bias": "use_bias", "gamma": "scale", "beta": "center"}
+_SETTINGS_THAT_CHANGE_WEIGHTS = ("lora_rank", "renorm", "use_gate", "rms_scaling")
+
+
 def slots(kind: str, config: Config) -> list[Slot] | None:
     """The weights of a builtin layer in Keras's order, or None if it has to be built to tell."""
-    try:
-        return list(_slots(kind, config, ""))
-    except NotImplementedError:
+    if any(config.get(setting) for setting in _SETTINGS_THAT_CHANGE_WEIGHTS):
         return None
 
+    def named(*names: str, folder: str = "") -> list[Slot]:
+        present = (name for name in names if config.get(_OPTIONAL_WEIGHTS.get(name, ""), True))
+        return [Slot(name, folder) for name in present]
 
-def _slots(kind: str, config: Config, folder: str) -> Iterator[Slot]:
-    def named(*names: str, under: str = folder) -> list[Slot]:
-        absent = {"bias": "use_bias", "gamma": "scale", "beta": "center"}
-        return [Slot(name, under) for name in names if config.get(absent.get(name, ""), True)]
+    def statistics(*names: str) -> list[Slot]:
+        return [Slot(name, trainable=False) for name in names]
 
-    def cell(entry: Config, under: str) -> Iterator[Slot]:
-        if not is_builtin(entry):
-            raise NotImplementedError
-        return _slots(entry["class_name"], entry["config"], under)
-
-    if config.get("lora_rank") or config.get("renorm") or config.get("use_gate") or config.get("rms_scaling"):
-        raise NotImplementedError
     if kind == "RNN":
-        yield from cell(config["cell"], "cell")
-    elif kind == "StackedRNNCells":
-        names = FolderNames()
-        for entry in config["cells"]:
-            yield from cell(entry, f"{folder}/cells/{names.next(entry['class_name'])}")
-    elif kind in RECURRENT | CONV_LSTM | CELLS:
-        yield from named("kernel", "recurrent_kernel", "bias", under=folder or "cell")
-    elif kind.startswith("SeparableConv"):
-        yield from named("depthwise_kernel", "pointwise_kernel", "bias")
-    elif kind in CONVOLUTIONS or kind == "Dense":
-        yield from named("kernel", "bias")
-    elif kind in ("BatchNormalization", "LayerNormalization", "GroupNormalization"):
-        yield from named("gamma", "beta")
-        if kind == "BatchNormalization":
-            yield from (Slot(name, trainable=False) for name in ("moving_mean", "moving_variance"))
-    elif kind == "MultiHeadAttention":
-        for projection in ("query", "key", "value", "output"):
-            yield from named("kernel", "bias", under=f"{projection}_dense")
-    elif kind in ("Embedding", "PReLU"):
-        yield Slot("embeddings" if kind == "Embedding" else "alpha")
-    elif kind in ATTENTION:
-        yield from named(*["scale"] * bool(config["use_scale"]))
-        yield from named(*["concat_score_weight"] * (config.get("score_mode") == "concat"))
-    elif kind == "Normalization":
-        if config.get("mean") is None:
-            yield from (Slot(name, trainable=False) for name in ("mean", "variance", "count"))
-    elif kind not in _WEIGHTLESS:
-        raise NotImplementedError
+        return _cell_slots(config["cell"], "cell")
+    if kind in RECURRENT | CONV_LSTM | CELLS:
+        return named("kernel", "recurrent_kernel", "bias", folder="cell")
+    if kind.startswith("SeparableConv"):
+        return named("depthwise_kernel", "pointwise_kernel", "bias")
+    if kind in CONVOLUTIONS or kind == "Dense":
+        return named("kernel", "bias")
+    if kind == "BatchNormalization":
+        return named("gamma", "beta") + statistics("moving_mean", "moving_variance")
+    if kind in NORMALISATIONS:
+        return named("gamma", "beta")
+    if kind == "Normalization":
+        return statistics("mean", "variance", "count") if config.get("mean") is None else []
+    if kind == "MultiHeadAttention":
+        projections = ("query_dense", "key_dense", "value_dense", "output_dense")
+        return [slot for projection in projections for slot in named("kernel", "bias", folder=projection)]
+    if kind in ATTENTION:
+        scale = [Slot("scale")] if config["use_scale"] else []
+        return scale + (named("concat_score_weight") if config.get("score_mode") == "concat" else [])
+    if kind == "Embedding":
+        return named("embeddings")
+    if kind == "PReLU":
+        return named("alpha")
+    return [] if kind in _WEIGHTLESS else None
+
+
+def _cell_slots(cell: Config, folder: str) -> list[Slot] | None:
+    if not is_builtin(cell):
+        return None
+    if cell["class_name"] != "StackedRNNCells":
+        own = slots(cell["class_name"], cell["config"])
+        return own and [slot._replace(folder=folder) for slot in own]
+    found, names = [], FolderNames()
+    for inner in cell["config"]["cells"]:
+        own = _cell_slots(inner, f"{folder}/cells/{names.next(inner['class_name'])}")
+        if own is None:
+            return None
+        found += own
+    return found

@@ -1,13 +1,4 @@
-"""Which mask each layer sees. Keras passes masks on unseen, by rules that change between releases.
-
-2.10   MultiHeadAttention reads masks and passes one on.
-3.0    A layer that is given an initial state gets no mask. A mask given by name is not passed on, and
-       a layer that takes a list passes none on.
-3.4    Merges pass a mask on again, but OR where Keras 2 would AND. Multiply, Minimum and Maximum read masks.
-3.8    MultiHeadAttention strips the masks from its inputs, so their later readers find none.
-3.11   A mask given by name is passed on again.
-3.16   Recurrent layers and wrappers pass no mask on.
-"""
+"""Works out which mask each layer sees. Keras passes masks on unseen, by rules that vary with the release."""
 
 from __future__ import annotations
 
@@ -15,7 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
 
-from rnnrewrite.keras import catalog
+from rnnrewrite.keras import catalog, writers
 from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, tensors_in
 from rnnrewrite.keras.ranks import Ranks
 
@@ -54,7 +45,6 @@ class MaskFlow:
     def __init__(
         self, network: Network, release: Release, attached: dict[Tensor, Mask] | None = None
     ) -> None:
-        self._number = release.number
         self._release = release
         self._ranks = Ranks(network)
         self._masks = dict(attached or {})
@@ -70,7 +60,7 @@ class MaskFlow:
         """What arrives as the call's `mask` argument."""
         if given := tensors_in(call.kwargs.get("mask")):
             return given[0]
-        if self._number >= (3,) and (len(tensors_in(call.args)) > 1 or tensors_in(call.kwargs)):
+        if len(call.inputs) > 1 and self._release in writers.SECOND_TENSOR_HIDES_MASK:
             return None
         return self.of(call.inputs[0])
 
@@ -80,9 +70,9 @@ class MaskFlow:
         if tensors_in(call.kwargs.get("mask")):
             return {}
         if layer.is_a("Multiply", "Minimum", "Maximum"):
-            reads = self._number >= (3, 4)
+            reads = self._release in writers.MERGES_OR_MASKS
         elif layer.is_a(*catalog.HEADED_ATTENTION):
-            reads = self._number >= (2, 10)
+            reads = self._release in writers.HEADS_USE_MASKS
         elif layer.is_a(*catalog.ATTENTION) or layer.role == "custom":
             reads = True
         else:
@@ -92,7 +82,11 @@ class MaskFlow:
     def visit(self, call: Call) -> None:
         """Moves on to a call. Settling its inputs now keeps later questions from recursing far."""
         previous, self._previous = self._previous, call
-        if previous and previous.layer.is_a("MultiHeadAttention") and self._number >= (3, 8):
+        if (
+            previous
+            and previous.layer.is_a("MultiHeadAttention")
+            and self._release in writers.HEADS_STRIP_MASKS
+        ):
             self.of(Tensor(previous))
             self._masks |= dict.fromkeys(previous.inputs)
         for tensor in call.inputs:
@@ -116,9 +110,11 @@ class MaskFlow:
             outputs = tensors_in(layer.network.outputs)
             return self.enter(call).of(outputs[min(tensor.position, len(outputs) - 1)])
         masks = [self.of(given) for given in tensors_in(call.args) or call.inputs]
-        if self._number < (3,) or self._number >= (3, 11):
+        if self._release not in writers.NAMED_MASK_STOPS:
             masks = [*tensors_in(call.kwargs.get("mask"))] or masks
-        if (3,) <= self._number < (3, 4) and not isinstance(next(iter(call.args), tensor), Tensor):
+        if self._release in writers.LISTS_DROP_MASKS and not isinstance(
+            next(iter(call.args), tensor), Tensor
+        ):
             return None
         if layer.is_a(*catalog.MERGES, "Concatenate"):
             return self._merged(call, masks)
@@ -136,15 +132,17 @@ class MaskFlow:
         if layer.is_a("Bidirectional", *catalog.RECURRENT, *catalog.CONV_LSTM):
             sequences = 2 if layer.config.get("merge_mode", "concat") is None else 1
             passes = next(layer.unwrapped()).config.get("return_sequences") and position < sequences
-            return mask if passes and self._number < (3, 16) else None
+            return mask if passes and self._release not in writers.WRAPPERS_DROP_MASKS else None
         keeps = catalog.KEEPS_MASK | catalog.ATTENTION
-        keeps |= catalog.HEADED_ATTENTION if self._number >= (2, 10) else set()
-        keeps |= catalog.KEEPS_MASK_IN_KERAS_3 if self._number >= (3,) else set()
+        keeps |= catalog.HEADED_ATTENTION if self._release in writers.HEADS_USE_MASKS else set()
+        keeps |= (
+            catalog.KEEPS_MASK_IN_KERAS_3 if self._release in writers.PREPROCESSING_KEEPS_MASKS else set()
+        )
         return mask if layer.is_a(*keeps) and position == 0 else None
 
     def _through_time(self, inner: Layer, given: Tensor, mask: Mask) -> Mask:
-        if self._number >= (3,):
-            return mask if self._number < (3, 16) else None
+        if self._release in writers.TIME_DISTRIBUTED_ONLY_RELAYS:
+            return mask if self._release not in writers.WRAPPERS_DROP_MASKS else None
         if own := self._through(inner, given, mask, 0):
             return own
         # The inner layer has used up the mask's last axis, if there was one to spare.
@@ -153,7 +151,7 @@ class MaskFlow:
 
     def _merged(self, call: Call, masks: list[Mask]) -> Mask:
         present = list(dict.fromkeys(filter(None, masks)))
-        either = self._number >= (3, 4)
+        either = self._release in writers.MERGES_OR_MASKS
         if not present or (either and None in masks):
             return None
         if call.layer.kind == "Concatenate":

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from rnnrewrite.keras import catalog
+from rnnrewrite.keras import catalog, writers
 from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, map_tensors, tensors_in
 from rnnrewrite.keras.nest import Config, without_tuples
 from rnnrewrite.keras.passes.cells import activation_name
@@ -59,7 +59,7 @@ def _obstacle(core: Layer, writer: Release) -> str | None:
         return "Bidirectional merges its two sides along the last axis, which would become the channels"
     if core.kind in catalog.CONV_LSTM and activation_name(core.config.get("activation")) in _ACROSS_LAST_AXIS:
         return "its activation works along the last axis, which would become the channels"
-    if (3, 7) <= writer.number < (3, 16) and _bias_ran_along_width(core):
+    if writer in writers.BIAS_ALONG_WIDTH and _bias_ran_along_width(core):
         return (
             f"its output is as wide as it has filters, so Keras {writer} added its bias along the width by "
             "mistake. No stock layer computes that: train it again with channels_last"

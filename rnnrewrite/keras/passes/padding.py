@@ -5,7 +5,7 @@ starts with masked steps emitted its initial state there, where later releases e
 """
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras import catalog
+from rnnrewrite.keras import catalog, writers
 from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
 from rnnrewrite.keras.operations import Builder, operation
 from rnnrewrite.keras.passes.wiring import MaskPlan
@@ -15,7 +15,7 @@ _STEPWISE = (catalog.KEEPS_MASK - {"Softmax", "GroupNormalization"}) | catalog.M
 
 
 def keep_masked_outputs(plan: MaskPlan, writer: Release, generation: int, notes: list[str]) -> None:
-    if writer.number >= ((2, 2) if writer.in_tensorflow else (2, 4)):
+    if writer not in writers.BIDIRECTIONAL_REPEATS:
         return
     for call, mask in list(plan.named.items()):
         layer = call.layer
@@ -24,7 +24,7 @@ def keep_masked_outputs(plan: MaskPlan, writer: Release, generation: int, notes:
         settings = next(layer.unwrapped()).config
         if settings.get("return_sequences") and not _padding_is_read(plan, Tensor(call)):
             continue
-        starts_with_state = writer.number <= (2, 2, 4) and call.kwargs.get("initial_state")
+        starts_with_state = writer in writers.STATE_BEFORE_FIRST_STEP and call.kwargs.get("initial_state")
         if layer.parts and (settings.get("return_sequences") or starts_with_state):
             halves = _split(plan.network, call, plan.tensor(mask, call, generation), generation)
             notes.append(f"layer {layer.name!r} became two layers, to keep Keras {writer}'s padded outputs")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras import writers
 from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, takes_named_mask
 from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
 from rnnrewrite.keras.operations import Builder
@@ -87,7 +88,8 @@ def _plan(network: Network, writer: Release, attached: dict[Tensor, Mask]) -> Ma
             plan.named[call] = None if recorded else mask
         elif found := flow.unnamed(call):
             plan.unnamed[call] = [found[tensor] for tensor in call.inputs]
-            if call.layer.is_a("MultiHeadAttention") and writer.number < (3, 8) and any(found.values()):
+            spared = call.layer.is_a("MultiHeadAttention") and writer not in writers.HEADS_STRIP_MASKS
+            if spared and any(found.values()):
                 plan.strippers.add(call)
     plan.reaches_loss = any(flow.of(tensor) for tensor in tensors_in(network.outputs))
     return plan
