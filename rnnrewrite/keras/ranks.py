@@ -1,9 +1,8 @@
 """The rank of each tensor, where a file gives enough to tell."""
 
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.model import Layer, Network, Tensor, tensors_in
+from rnnrewrite.keras.model import Layer, Network, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.nest import without_tuples
-from rnnrewrite.keras.read.parse import input_shape
 
 _SAME_RANK = (
     (catalog.KEEPS_MASK | catalog.KEEPS_MASK_IN_KERAS_3 | catalog.MERGES)

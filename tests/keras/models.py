@@ -47,7 +47,7 @@ def saved(model, folder, suffix=None):
 
 
 def rewritten(source, weights=None):
-    model = read(source, weights)
+    model = read(source, ReadOptions(weights))
     rewrite([model], Settings(), Journal())
     return model
 

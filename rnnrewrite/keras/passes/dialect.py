@@ -5,11 +5,10 @@ from typing import Any
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.model import Call, KerasModel, Layer, tensors_in
+from rnnrewrite.keras.model import Call, KerasModel, Layer, input_shape, shape_key, tensors_in
 from rnnrewrite.keras.nest import Config, is_object, objects, without_tuples
 from rnnrewrite.keras.operations import translate_operation
 from rnnrewrite.keras.passes.cells import cells_of, make_generic, selects_cudnn
-from rnnrewrite.keras.read.parse import input_shape, shape_key
 
 # Settings that some releases write and others refuse, with the value at which they do nothing.
 _INERT: Config = {
