@@ -1,0 +1,56 @@
+"""Runs the passes that make a model mean to today's Keras what it meant to its writer."""
+
+import copy
+
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras import writers
+from rnnrewrite.keras.model import KerasModel, input_shape, tensors_in
+from rnnrewrite.keras.passes.dialect import (
+    avoid_time_distributed,
+    change_generation,
+    drop_release_quirks,
+    untie,
+)
+from rnnrewrite.keras.passes.layout import to_channels_last
+from rnnrewrite.keras.passes.padding import keep_masked_outputs
+from rnnrewrite.keras.passes.wiring import MaskPlan, plan_masks, wire_masks
+
+
+def restated(model: KerasModel, generation: int) -> KerasModel:
+    """A copy that means to every release of `generation` what the model meant to its writer."""
+    from rnnrewrite.keras.passes.hard_sigmoid import keep_slope
+
+    model.load_weights()
+    model = copy.deepcopy(model)
+    if not all(input_shape(tensor.call.layer) for tensor in tensors_in(model.network.inputs)):
+        raise RefusedError("it does not record the shape of its input")
+    writer = model.release
+    if generation < writer.generation:  # More of Keras 2's layers run channels-first ops.
+        to_channels_last(model)
+    plans: list[MaskPlan] = []
+    for layer in model.root.walk():  # Lazily, so that it does not enter the models that get unpacked.
+        if layer.network and not any(plan.network is layer.network for plan in plans):
+            plans.append(plan_masks(layer.network, writer, generation, model.notes))
+    drop_release_quirks(model)
+    if generation != writer.generation:
+        change_generation(model, generation)
+        if scaled := keep_slope(model, generation):
+            model.notes.append(
+                f"hard_sigmoid has another slope in Keras {generation}, so the weights that feed it were "
+                f"scaled to give the same answers, in {', '.join(map(repr, scaled))}"
+            )
+    if generation == 3 and (wrappers := avoid_time_distributed(model)):
+        model.notes.append(
+            "Keras 3.16 miscounts the steps of a TimeDistributed that is traced for any length, so call "
+            f"the model eagerly or on one length there: {', '.join(map(repr, wrappers))}"
+        )
+    for plan in plans:
+        keep_masked_outputs(plan, writer, generation, model.notes)
+        wire_masks(plan, generation)
+    if generation == 3 or model.container == "archive":
+        untie(model)
+    if generation == 3 and plans[0].reaches_loss and writer not in writers.WRAPPERS_DROP_MASKS:
+        model.notes.append(
+            "Keras 3.16 passes no mask from a recurrent layer to the loss: train with sample weights there"
+        )
+    return model
