@@ -1,22 +1,15 @@
 """Writes a model as a `.keras` archive for Keras 3, or as HDF5 for Keras 2."""
 
-import copy
 from importlib.metadata import version
 from pathlib import Path
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras.model import Container, KerasModel, Release, Training, input_shape, tensors_in
+from rnnrewrite.keras.model import Container, KerasModel, Release, Training
 from rnnrewrite.keras.passes.dialect import (
-    avoid_time_distributed,
-    change_generation,
-    drop_release_quirks,
     too_new_for_tensorflow_2_10,
-    untie,
 )
-from rnnrewrite.keras.passes.layout import to_channels_last
-from rnnrewrite.keras.passes.padding import keep_masked_outputs
+from rnnrewrite.keras.passes.restating import restated
 from rnnrewrite.keras.passes.short_masks import pad_short_masks
-from rnnrewrite.keras.passes.wiring import MaskPlan, plan_masks, wire_masks
 from rnnrewrite.keras.write.config import emit
 from rnnrewrite.keras.write.containers import gather_archive, gather_hdf5, write_archive, write_hdf5
 from rnnrewrite.options import ReadOptions
@@ -53,46 +46,6 @@ def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -
 def stamp(generation: int) -> Release:
     """The release that a written file claims to be from."""
     return Release.parse(version("keras") if generation == 3 else OLDEST_KERAS_2)
-
-
-def restated(model: KerasModel, generation: int) -> KerasModel:
-    """A copy that means to every release of `generation` what the model meant to its writer."""
-    from rnnrewrite.keras.passes.hard_sigmoid import keep_slope
-
-    model.load_weights()
-    model = copy.deepcopy(model)
-    if not all(input_shape(tensor.call.layer) for tensor in tensors_in(model.network.inputs)):
-        raise RefusedError("it does not record the shape of its input")
-    writer = model.release
-    if generation < writer.generation:  # More of Keras 2's layers run channels-first ops.
-        to_channels_last(model)
-    plans: list[MaskPlan] = []
-    for layer in model.root.walk():  # Lazily, so that it does not enter the models that get unpacked.
-        if layer.network and not any(plan.network is layer.network for plan in plans):
-            plans.append(plan_masks(layer.network, writer, generation, model.notes))
-    drop_release_quirks(model)
-    if generation != writer.generation:
-        change_generation(model, generation)
-        if scaled := keep_slope(model, generation):
-            model.notes.append(
-                f"hard_sigmoid has another slope in Keras {generation}, so the weights that feed it were "
-                f"scaled to give the same answers, in {', '.join(map(repr, scaled))}"
-            )
-    if generation == 3 and (wrappers := avoid_time_distributed(model)):
-        model.notes.append(
-            "Keras 3.16 miscounts the steps of a TimeDistributed that is traced for any length, so call "
-            f"the model eagerly or on one length there: {', '.join(map(repr, wrappers))}"
-        )
-    for plan in plans:
-        keep_masked_outputs(plan, writer, generation, model.notes)
-        wire_masks(plan, generation)
-    if generation == 3 or model.container == "archive":
-        untie(model)
-    if generation == 3 and plans[0].reaches_loss and writer.number < (3, 16):
-        model.notes.append(
-            "Keras 3.16 passes no mask from a recurrent layer to the loss: train with sample weights there"
-        )
-    return model
 
 
 def save(model: KerasModel, path: Path, container: Container, training: Training | None = None) -> None:

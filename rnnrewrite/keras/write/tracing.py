@@ -9,8 +9,9 @@ from typing import Any
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras, permitted_objects
 from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.passes.restating import restated
 from rnnrewrite.keras.write.config import emit
-from rnnrewrite.keras.write.saving import restated, save, stamp
+from rnnrewrite.keras.write.saving import save, stamp
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.patching import patched
 
