@@ -1,81 +1,112 @@
-"""Switches off the dropout of a TensorFlow 1 training graph. Imports no TensorFlow."""
+"""Switches off the dropout of a TensorFlow 1 training graph. Imports no TensorFlow.
 
-from collections.abc import Collection, Iterator
+tf.nn.dropout scales x by 1 / keep, and then applies a random mask in one of three ways:
+
+    scaled * floor(keep + noise)            up to TensorFlow 1.13
+    scaled * cast(noise >= rate)            from 1.14
+    select(noise >= rate, scaled, 0)        in later releases of TensorFlow 2
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from rnnrewrite.graph.graph import Graph, Tensor
-from rnnrewrite.graph.protos import messages
-from rnnrewrite.graph.values import Node, attribute, constant_node, numpy_type
+from rnnrewrite.graph.values import Node, attribute, constant_node, numpy_type, plain_node
 
 
 @dataclass(frozen=True)
 class _Dropout:
-    """tf.nn.dropout scales x by 1 / keep, and then multiplies by a random mask or selects by one."""
-
     node: Node
-    """The mask, or the selection."""
+    """The Floor, the Cast or the Select."""
     setting: Tensor
-    """`keep` for the oldest form, whose mask is a Floor. Otherwise the rate."""
+    """`keep` for a Floor, and otherwise the rate."""
     dtype: int
 
+    @property
+    def place(self) -> str:
+        return self.node.name.rpartition("/")[0] or self.node.name
 
-def _dropouts(graph: Graph) -> Iterator[_Dropout]:
+
+def _dropouts(graph: Graph) -> list[_Dropout]:
+    found = []
     for node in graph.find("Cast", "Floor", "Select", "SelectV2"):
         tests = ("Add", "AddV2") if node.op == "Floor" else ("GreaterEqual",)
         if (test := graph.producer(graph.inputs(node)[0], *tests)) is None:
             continue
-        noise, setting = graph.inputs(test)[:: -1 if node.op == "Floor" else 1]
-        # tf.random.uniform scales and shifts its noise.
-        while (scaling := graph.producer(noise, "Add", "AddV2", "Mul")) is not None:
-            noise = graph.inputs(scaling)[0]
-        if node.op.startswith("Select"):
-            otherwise = graph.constant(graph.inputs(node)[2])
-            masks = otherwise is not None and not otherwise.any()
-        else:
-            masks = any(user.op == "Mul" for user in graph.users(node.name))
-        if masks and graph.producer(noise, "RandomUniform") is not None:
-            yield _Dropout(node, setting, test.attr["T"].type)
+        left, right = graph.inputs(test)
+        noise, setting = (right, left) if node.op == "Floor" else (left, right)
+        if _is_noise(graph, noise) and _masks(graph, node):
+            found.append(_Dropout(node, setting, test.attr["T"].type))
+    return found
+
+
+def _is_noise(graph: Graph, tensor: Tensor) -> bool:
+    # tf.random.uniform scales and shifts its noise, and variational dropout draws it before the loop.
+    while (node := graph.producer(tensor, "Add", "AddV2", "Enter", "Mul")) is not None:
+        tensor = graph.inputs(node)[0]
+    return graph.producer(tensor, "RandomUniform") is not None
+
+
+def _masks(graph: Graph, node: Node) -> bool:
+    """Whether the node is used to set entries to zero."""
+    if node.op in ("Cast", "Floor"):
+        return any(user.op == "Mul" for user in graph.users(node.name))
+    otherwise = graph.constant(graph.inputs(node)[2])
+    return otherwise is not None and not otherwise.any()
+
+
+def _origin(graph: Graph, dropout: _Dropout) -> tuple[Tensor, Node]:
+    """Traces the setting back, out of loops and through `1 - x`. Also returns its value for no dropout."""
+    tensor, harmless = dropout.setting, int(dropout.node.op == "Floor")
+    while (node := graph.producer(tensor, "Enter", "Sub")) is not None:
+        if node.op == "Sub":
+            if graph.integers(graph.inputs(node)[0]) != [1]:
+                break
+            harmless = 1 - harmless
+        tensor = graph.inputs(node)[-1]
+    return graph.source(tensor), constant_node("", np.array(harmless, numpy_type(dropout.dtype)))
+
+
+def _is_fed(graph: Graph, dropout: _Dropout) -> bool:
+    return any(node.op == "Placeholder" for node in graph.ancestors([dropout.setting.node], control=False))
 
 
 def fix_fed_rates(graph: Graph, kept: Collection[str]) -> None:
-    """A placeholder such as keep_prob becomes the constant that drops nothing, unless it is to be `kept`."""
-    for dropout in list(_dropouts(graph)):
-        tensor, value = dropout.setting, int(dropout.node.op == "Floor")
-        while (flip := graph.producer(tensor, "Sub")) and graph.integers(graph.inputs(flip)[0]) == [1]:
-            tensor, value = graph.inputs(flip)[1], 1 - value
-        if (fed := graph.producer(tensor, "Placeholder")) is not None and fed.name not in kept:
-            graph.overwrite(fed, constant_node("", np.array(value, numpy_type(dropout.dtype))))
+    """Makes a placeholder such as keep_prob the constant that drops nothing, unless it is to be `kept`."""
+    for dropout in _dropouts(graph):
+        origin, harmless = _origin(graph, dropout)
+        if graph.nodes[origin.node].op == "Placeholder" and origin.node not in kept:
+            graph.overwrite(graph.nodes[origin.node], harmless)
 
 
 def switch_off(graph: Graph) -> list[str]:
-    """Returns the names of the places. A rate that is still fed is left to whoever feeds it."""
-    names = []
+    """Switches off all dropout whose rate is not fed, and returns the names of the places."""
+    places = []
     for node in graph.nodes.values():
         if node.op.startswith("Cudnn") and attribute(node, "dropout"):
             del node.attr["dropout"]
             if "Params" not in node.op and attribute(node, "is_training", True):
-                names.append(node.name)
-    for dropout in list(_dropouts(graph)):
-        if all(node.op != "Placeholder" for node in graph.ancestors([dropout.setting.node], control=False)):
+                places.append(node.name)
+    for dropout in _dropouts(graph):
+        if not _is_fed(graph, dropout):
             _undo_scaling(graph, dropout)
-            names.append(dropout.node.name.rpartition("/")[0] or dropout.node.name)
-    return names
+            places.append(dropout.place)
+    return places
 
 
 def _undo_scaling(graph: Graph, dropout: _Dropout) -> None:
-    def typed(op: str, *inputs: str, name: str = "") -> Node:
-        node = messages.NodeDef(name=name, op=op, input=inputs)
-        node.attr["T"].type = dropout.dtype
-        return node
-
-    node, keep = dropout.node, str(dropout.setting)
+    """Puts `keep` in the place of the mask, which cancels the scaling however that was spelled."""
+    node, keep, dtype = dropout.node, dropout.setting, dropout.dtype
     if node.op != "Floor":
-        one = constant_node(graph.fresh_name(f"{node.name}/one"), np.ones((), numpy_type(dropout.dtype)))
-        one.input.extend(graph.controls(graph.nodes[dropout.setting.node]))
-        keep = graph.add(
-            typed("Sub", graph.add(one).name, keep, name=graph.fresh_name(f"{node.name}/keep"))
-        ).name
-    is_selection = node.op.startswith("Select")
-    graph.overwrite(node, typed("Mul", node.input[1], keep) if is_selection else typed("Identity", keep))
+        one = constant_node(graph.fresh_name(f"{node.name}/one"), np.ones((), numpy_type(dtype)))
+        # Inside a loop, a constant belongs to the loop only through a control input.
+        one.input.append(f"^{keep.node}")
+        complement = plain_node("Sub", graph.add(one).name, keep, T=dtype)
+        complement.name = graph.fresh_name(f"{node.name}/keep")
+        keep = Tensor(graph.add(complement).name)
+    if node.op in ("Cast", "Floor"):
+        graph.overwrite(node, plain_node("Identity", keep, T=dtype))
+    else:
+        graph.overwrite(node, plain_node("Mul", node.input[1], keep, T=dtype))

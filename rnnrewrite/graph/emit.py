@@ -17,21 +17,20 @@ from rnnrewrite.graph.values import Node, Shape
 def dtype_of(graph: Graph, tensor: Tensor) -> int:
     if tensor.node in graph.arguments:
         return graph.function.signature.input_arg[graph.arguments[tensor.node]].type
-    node = graph.nodes[tensor.node]
+    node, position = graph.nodes[tensor.node], graph.position(tensor)
     if node.op in graph.module.functions:
-        results = graph.module.functions[node.op].function.signature.output_arg
-        return (
-            next(r.type for r in results if r.name == tensor.port)
-            if tensor.port
-            else results[tensor.slot].type
-        )
-    outputs = output_types(node)
-    if not tensor.port:
-        return outputs[tensor.slot][2]
-    return next(dtype for port, slot, dtype in outputs if (port, slot) == (tensor.port, tensor.slot))
+        return graph.module.functions[node.op].function.signature.output_arg[position].type
+    return output_types(node)[position][2]
+
+
+class Typed(NamedTuple):
+    tensor: Tensor
+    dtype: int
 
 
 class _Argument(NamedTuple):
+    """An argument of the function that a loop or a branch calls."""
+
     passed: Expr
     aliases: list[Expr]
     """What stands for it inside the function."""
@@ -49,26 +48,26 @@ class Emitter:
         """Control references to the stateful nodes emitted. Those wait for `after`."""
         self._after = after
         self._frame = frame
-        self._typed: dict[Expr, tuple[Tensor, int]] = {}
-        self._operations: dict[Operation, list[tuple[Tensor, int]]] = {}
+        self._typed: dict[Expr, Typed] = {}
+        self._operations: dict[Operation, list[Typed]] = {}
         self._by_content: dict[bytes, Node] = {}
 
     def __call__(self, value: Expr) -> Tensor:
-        return self.typed(value)[0]
+        return self.typed(value).tensor
 
     def run(self, operation: Operation) -> None:
         """Adds a node for its effect alone."""
         self._operation(operation)
 
-    def typed(self, value: Expr) -> tuple[Tensor, int]:
+    def typed(self, value: Expr) -> Typed:
         if value not in self._typed:
             self._typed[value] = self._emit(value)
         return self._typed[value]
 
-    def _emit(self, value: Expr) -> tuple[Tensor, int]:
+    def _emit(self, value: Expr) -> Typed:
         if isinstance(value, Leaf):
             tensor = self.graph.current(value.tensor)
-            return tensor, value.dtype or dtype_of(self.graph, tensor)
+            return Typed(tensor, value.dtype or dtype_of(self.graph, tensor))
         if isinstance(value, Constant):
             node = values.constant_node("", value.value)
             node.input.extend(self._frame)
@@ -76,11 +75,11 @@ class Emitter:
         operation, position = (value.operation, value.position) if isinstance(value, Output) else (value, 0)
         assert isinstance(operation, Operation), "a parameter escaped its block"
         if operation not in self._operations:
-            emit = self._control_flow if isinstance(operation, ControlFlow) else self._operation
-            self._operations[operation] = emit(operation)
+            self._operations[operation] = self._operation(operation)
         return self._operations[operation][position]
 
-    def _add(self, node: Node) -> list[tuple[Tensor, int]]:
+    def _add(self, node: Node) -> list[Typed]:
+        """Adds the node unless an equal one is there, and returns its outputs."""
         content = serialize(node)
         if content not in self._by_content:
             node.name = self.graph.fresh_name(f"{self.scope}/{node.op}")
@@ -90,71 +89,79 @@ class Emitter:
             self._by_content[content] = self.graph.add(node)
         node = self._by_content[content]
         return [
-            (Tensor(node.name, slot, port) if self.graph.function else Tensor(node.name, position), dtype)
-            for position, (port, slot, dtype) in enumerate(output_types(node))
+            Typed(Tensor(node.name, slot, port) if self.graph.function else Tensor(node.name, at), dtype)
+            for at, (port, slot, dtype) in enumerate(output_types(node))
         ]
 
-    def _operation(self, operation: Operation) -> list[tuple[Tensor, int]]:
-        if operation.op == "Cast" and self.typed(operation.inputs[0])[1] == operation.attrs["DstT"]:
+    def _operation(self, operation: Operation) -> list[Typed]:
+        if isinstance(operation, ControlFlow):
+            return self._loop(operation) if "body" in operation.blocks else self._branch(operation)
+        if operation.op == "Cast" and self.typed(operation.inputs[0]).dtype == operation.attrs["DstT"]:
             return [self.typed(operation.inputs[0])]
         return self._add(self._node(operation.op, operation.inputs, operation.attrs))
 
     def _node(self, op: str, inputs: Sequence[Expr], attrs: Mapping[str, Any]) -> Node:
-        definition = op_definition(op)
-        node = messages.NodeDef(op=op)
-        settled = dict(attrs)
-        slots = []
+        """Builds a node, with the attributes that follow from its inputs filled in."""
+        definition, settings = op_definition(op), dict(attrs)
+        declared = []
         for argument in definition.input_arg:
-            listed = argument.number_attr or argument.type_list_attr
-            count = len(inputs) - len(definition.input_arg) + 1 if listed else 1
-            slots += [argument] * count
-            if argument.number_attr:
-                settled[argument.number_attr] = count
+            # At most one argument is a list, and it takes the inputs that the others leave.
+            is_list = argument.number_attr or argument.type_list_attr
+            count = len(inputs) - len(definition.input_arg) + 1 if is_list else 1
+            declared += [argument] * count
+            if is_list:
+                settings[is_list] = count if argument.number_attr else []
+        operands = self._operands(declared, inputs)
+        for argument, operand in zip(declared, operands):
+            if argument.type_attr:
+                settings[argument.type_attr] = operand.dtype
             elif argument.type_list_attr:
-                settled[argument.type_list_attr] = []
-        types: dict[str, int] = {}
-        for argument, value in zip(slots, inputs, strict=True):
-            if argument.type_attr and not (isinstance(value, Constant) and value.adaptable):
-                types[argument.type_attr] = self.typed(value)[1]
-        for argument, value in zip(slots, inputs):
+                settings[argument.type_list_attr].append(operand.dtype)
+        node = messages.NodeDef(op=op, input=[str(operand.tensor) for operand in operands])
+        _set_attributes(node, definition, settings)
+        return node
+
+    def _operands(self, declared: list[Any], inputs: Sequence[Expr]) -> list[Typed]:
+        """Emits a node's inputs. A Python number takes the type that the op or the other inputs call for."""
+        pairs = list(zip(declared, inputs, strict=True))
+        types = {
+            argument.type_attr: self.typed(value).dtype
+            for argument, value in pairs
+            if argument.type_attr and not (isinstance(value, Constant) and value.adaptable)
+        }
+        operands = []
+        for argument, value in pairs:
             wanted = argument.type or types.get(argument.type_attr)
             if isinstance(value, Constant) and value.adaptable and wanted:
                 value = Constant(value.value.astype(values.numpy_type(wanted)))
-            tensor, dtype = self.typed(value)
-            node.input.append(str(tensor))
-            if argument.type_attr:
-                settled[argument.type_attr] = dtype
-            elif argument.type_list_attr:
-                settled[argument.type_list_attr].append(dtype)
-        kinds = {attr.name: attr.type for attr in definition.attr}
-        for name, setting in settled.items():
-            _set_attribute(node.attr[name], kinds.get(name), setting)
-        # An older TensorFlow refuses an attribute that it does not know, even at its default.
-        for attr in definition.attr:
-            is_set = attr.name in node.attr and attr.HasField("default_value")
-            if is_set and serialize(node.attr[attr.name]) == serialize(attr.default_value):
-                del node.attr[attr.name]
-        return node
+            operands.append(self.typed(value))
+        return operands
 
-    def _control_flow(self, flow: Operation) -> list[tuple[Tensor, int]]:
-        assert isinstance(flow, ControlFlow)
-        blocks, is_loop = list(flow.blocks.values()), "body" in flow.blocks
-        own = [_Argument(passed, [each]) for each, passed in zip(blocks[0].own, flow.inputs[not is_loop :])]
-        captured = [_Argument(value, [value]) for block in blocks for value in _captures(block)]
-        carried, fixed = (own, self._distinct(captured)) if is_loop else ([], self._distinct(own + captured))
-        arguments, attrs = carried + fixed, dict(flow.attrs)
+    def _loop(self, flow: ControlFlow) -> list[Typed]:
+        """Emits a While. What its blocks capture becomes further variables, which the body hands on."""
+        cond, body = flow.blocks["cond"], flow.blocks["body"]
+        fixed = self._distinct(_captured(flow))
+        arguments = [_Argument(passed, [own]) for own, passed in zip(body.own, flow.inputs)] + fixed
+        handed_on = [argument.aliases[0] for argument in fixed]
+        attrs = {
+            "cond": self._function("cond", arguments, cond.results).name,
+            "body": self._function("body", arguments, [*body.results, *handed_on]).name,
+            "output_shapes": [self._shape(argument) for argument in arguments],
+        }
+        return self._add(self._node(flow.op, [each.passed for each in arguments], {**flow.attrs, **attrs}))
+
+    def _branch(self, flow: ControlFlow) -> list[Typed]:
+        """Emits an If. Both branches are passed all that either captures."""
+        condition, *operands = flow.inputs
+        given = [_Argument(passed, [own]) for own, passed in zip(flow.blocks["then_branch"].own, operands)]
+        arguments, attrs = self._distinct(given + _captured(flow)), dict(flow.attrs)
         for role, block in flow.blocks.items():
-            passed_on = [argument.aliases[0] for argument in fixed if role == "body"]
-            attrs[role], result_types = self._function(role, arguments, [*block.results, *passed_on])
-        if is_loop:
-            attrs["output_shapes"] = [self._shape(argument) for argument in arguments]
-        else:
-            attrs["Tout"] = result_types
-        inputs = [*flow.inputs[: not is_loop], *(argument.passed for argument in arguments)]
-        return self._add(self._node(flow.op, inputs, attrs))
+            signature = self._function(role, arguments, block.results)
+            attrs |= {role: signature.name, "Tout": [result.type for result in signature.output_arg]}
+        return self._add(self._node(flow.op, [condition, *(each.passed for each in arguments)], attrs))
 
     def _distinct(self, arguments: list[_Argument]) -> list[_Argument]:
-        """TensorFlow cannot take the gradient of a branch that is passed one tensor twice."""
+        """Merges the arguments that pass one tensor. TensorFlow has no gradient for such a branch."""
         by_tensor: dict[Tensor, _Argument] = {}
         for passed, aliases in arguments:
             by_tensor.setdefault(self(passed), _Argument(passed, [])).aliases.extend(aliases)
@@ -164,21 +171,28 @@ class Emitter:
         inner = argument.aliases[0]
         return inner.shape if isinstance(inner, Parameter) else self.graph.shape(self(inner))
 
-    def _function(self, role: str, arguments: list[_Argument], results: list[Expr]) -> tuple[str, list[int]]:
+    def _function(self, role: str, arguments: list[_Argument], results: Sequence[Expr]) -> Any:
+        """Adds a function to the module, and returns its signature."""
         function = messages.FunctionDef()
         function.signature.name = "rnnrewrite_" + re.sub(r"\W+", "_", f"{self.scope}_{role}", flags=re.ASCII)
         for position, argument in enumerate(arguments):
-            function.signature.input_arg.add(name=f"argument_{position}", type=self.typed(argument.passed)[1])
+            function.signature.input_arg.add(
+                name=f"argument_{position}", type=self.typed(argument.passed).dtype
+            )
         values.set_shapes(function, [self._shape(argument) for argument in arguments], "_input_shapes")
         inner = Emitter(self.graph.module.add_function(function), role)
         function = inner.graph.function
         for argument, declared in zip(arguments, function.signature.input_arg):
-            inner._typed |= dict.fromkeys(argument.aliases, (Tensor(declared.name), declared.type))
+            inner._typed |= dict.fromkeys(argument.aliases, Typed(Tensor(declared.name), declared.type))
         for position, result in enumerate(results):
             tensor, dtype = inner.typed(result)
             function.signature.output_arg.add(name=f"result_{position}", type=dtype)
             function.ret[f"result_{position}"] = str(tensor)
-        return inner.graph.name, [result.type for result in function.signature.output_arg]
+        return function.signature
+
+
+def _captured(flow: ControlFlow) -> list[_Argument]:
+    return [_Argument(value, [value]) for block in flow.blocks.values() for value in _captures(block)]
 
 
 def _captures(block: Block) -> list[Expr]:
@@ -197,8 +211,18 @@ def _captures(block: Block) -> list[Expr]:
         elif isinstance(value, Operation):
             pending += value.inputs
             if isinstance(value, ControlFlow):
-                pending += [inner for nested in value.blocks.values() for inner in _captures(nested)]
+                pending += [argument.passed for argument in _captured(value)]
     return list(captured)
+
+
+def _set_attributes(node: Node, definition: Any, settings: Mapping[str, Any]) -> None:
+    """Sets those that are not at their default: an older TensorFlow refuses any that it does not know."""
+    kinds = {attr.name: attr.type for attr in definition.attr}
+    defaults = {attr.name: attr.default_value for attr in definition.attr if attr.HasField("default_value")}
+    for name, setting in settings.items():
+        _set_attribute(node.attr[name], kinds.get(name), setting)
+        if name in defaults and serialize(node.attr[name]) == serialize(defaults[name]):
+            del node.attr[name]
 
 
 def _set_attribute(proto: Any, kind: str | None, setting: Any) -> None:
@@ -238,25 +262,17 @@ def replace(graph: Graph, node: Node, outputs: Mapping[int, Expr], emitter: Emit
     The node keeps its name, its known shapes and its place in the order of side effects.
     """
     emitter = emitter or emitter_at(graph, node)
-    old = {position: graph.output(node, position) for position in outputs}
-    shapes = {position: graph.shape(tensor) for position, tensor in old.items()}
     graph.module.release(graph.module.callees_of(node))
+    for tensor in {each for user in graph.users(node.name) for each in graph.inputs(user)}:
+        if tensor.node == node.name and graph.position(tensor) not in outputs:
+            _silence_aliases(graph, tensor)
+    shapes = {position: graph.shape(graph.output(node, position)) for position in outputs}
     if graph.function:
         for position, value in outputs.items():
-            captured = graph.module.captured_tensors.get(graph.name, [])
-            captured = [each for each in captured if each.name == f"{node.name}:{position}"]
-            if captured or graph.consumers(old[position]) or old[position] in graph.results:
-                new = graph.add(_identity(graph.fresh_name(f"{node.name}/output"), [emitter.typed(value)]))
-                values.set_shapes(new, [shapes[position]])
-                graph.set_inputs(new, [*new.input, *graph.controls(node)])
-                graph.redirect(old[position], graph.output(new))
-                for each in captured:
-                    each.name = f"{new.name}:0"
+            _move_readers(graph, node, position, value, emitter)
         replacement = messages.NodeDef(op="NoOp")
     else:
-        for tensor in {each for user in graph.users(node.name) for each in graph.inputs(user)}:
-            if tensor.node == node.name and tensor.slot not in outputs:
-                _silence_aliases(graph, tensor)
+        # Anyone may fetch a top graph's tensors by name, so the node goes on yielding them.
         filler = Constant(np.zeros((), np.float32))
         positions = range(max(outputs, default=0) + 1)
         replacement = _identity("", [emitter.typed(outputs.get(position, filler)) for position in positions])
@@ -265,18 +281,31 @@ def replace(graph: Graph, node: Node, outputs: Mapping[int, Expr], emitter: Emit
     graph.overwrite(node, replacement)
 
 
+def _move_readers(graph: Graph, node: Node, position: int, value: Expr, emitter: Emitter) -> None:
+    """Has all that read an output of a function's node, the object graph included, read `value` instead."""
+    old, references = graph.output(node, position), graph.module.captured_tensors.get(graph.name, [])
+    captured = [each for each in references if each.name == f"{node.name}:{position}"]
+    if captured or graph.consumers(old) or old in graph.results:
+        new = graph.add(_identity(graph.fresh_name(f"{node.name}/output"), [emitter.typed(value)]))
+        values.set_shapes(new, [graph.shape(old)])
+        graph.set_inputs(new, [*new.input, *graph.controls(node)])
+        graph.redirect(old, graph.output(new))
+        for each in captured:
+            each.name = f"{new.name}:0"
+
+
 def _silence_aliases(graph: Graph, unused: Tensor) -> None:
-    """A top graph is not swept, so the identities that nobody reads would go on reading the tensor."""
+    """Makes NoOps of the identities of a tensor that is about to vanish. Nothing else reads them."""
     for alias in graph.consumers(unused):
         _silence_aliases(graph, graph.output(alias))
         graph.overwrite(alias, messages.NodeDef(op="NoOp", input=[f"^{unused.node}"]))
 
 
-def _identity(name: str, inputs: Sequence[tuple[Tensor, int]]) -> Node:
-    node = messages.NodeDef(name=name, input=[str(tensor) for tensor, _ in inputs])
+def _identity(name: str, inputs: Sequence[Typed]) -> Node:
+    node = messages.NodeDef(name=name, input=[str(each.tensor) for each in inputs])
     if len(inputs) == 1:
-        node.op, node.attr["T"].type = "Identity", inputs[0][1]
+        node.op, node.attr["T"].type = "Identity", inputs[0].dtype
     else:
         node.op = "IdentityN"
-        node.attr["T"].list.type.extend(dtype for _, dtype in inputs)
+        node.attr["T"].list.type.extend(each.dtype for each in inputs)
     return node

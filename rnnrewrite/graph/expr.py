@@ -18,7 +18,7 @@ Operand: TypeAlias = "Expr | int | float | Sequence[int]"
 
 
 class Expr:
-    """Compared by identity."""
+    """A tensor that can be computed. Expressions are compared by identity."""
 
     parameters: frozenset["Parameter"] = frozenset()
     """The parameters of enclosing loops and branches that this depends on."""

@@ -31,7 +31,7 @@ def _stated_size(graph: Graph, tensor: Tensor, axis: int) -> Extent | None:
 
 
 def _entry(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:
-    """The vector and the index, if the scalar is `vector[index]`."""
+    """Splits a scalar into vector and index, if the scalar is `vector[index]`."""
     node = graph.producer(scalar, "StridedSlice")
     if node is None or attribute(node, "shrink_axis_mask") != 1:
         return None

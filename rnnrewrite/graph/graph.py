@@ -1,17 +1,14 @@
 """One editable view of a GraphDef or a FunctionDef."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from rnnrewrite.graph.ports import port_at, position_of
+from rnnrewrite.graph.ports import output_types, port_at, position_of
 from rnnrewrite.graph.values import Node, Shape, read_array, read_shape
-
-if TYPE_CHECKING:
-    from rnnrewrite.graph.module import Module
 
 
 class Tensor(NamedTuple):
@@ -41,10 +38,34 @@ def node_name(reference: str) -> str:
     return reference.lstrip("^").partition(":")[0]
 
 
-class Graph:
-    """Edits go straight to the protobuf, except that unused nodes stay until `sweep`."""
+class Library(Protocol):
+    """What a graph may ask of the module that holds it. `Module` documents each member."""
 
-    def __init__(self, module: "Module", function: Any = None) -> None:
+    meta_graph: Any
+    graph_def: Any
+    functions: dict[str, "Graph"]
+
+    @property
+    def callers(self) -> Mapping[str, list[tuple["Graph", Node]]]: ...
+    @property
+    def captured_tensors(self) -> Mapping[str, list[Any]]: ...
+    @property
+    def concrete_functions(self) -> Any: ...
+    @property
+    def exposed_tensors(self) -> list[Tensor]: ...
+    @property
+    def has_dataflow_loops(self) -> bool: ...
+    def add_function(self, function: Any) -> "Graph": ...
+    def callees(self, graph: "Graph") -> list[tuple[Node, str]]: ...
+    def callees_of(self, node: Node) -> list[str]: ...
+    def reachable(self, names: Iterable[str]) -> Iterator["Graph"]: ...
+    def release(self, names: Iterable[str]) -> None: ...
+
+
+class Graph:
+    """The nodes of a top graph or a function. Edits apply at once, but unused nodes stay until `sweep`."""
+
+    def __init__(self, module: Library, function: Any = None) -> None:
         self.module = module
         self.function = function
         self.name: str = function.signature.name if function else ""
@@ -87,6 +108,16 @@ class Graph:
         port, slot = port_at(node, position)
         return Tensor(node.name, slot, port)
 
+    def position(self, tensor: Tensor) -> int:
+        """A tensor's place among all outputs of its node. Imports TensorFlow, inside a function."""
+        node = self.nodes[tensor.node]
+        if not tensor.port:
+            return tensor.slot
+        if node.op in self.module.functions:
+            results = self.module.functions[node.op].function.signature.output_arg
+            return [result.name for result in results].index(tensor.port)
+        return [output[:2] for output in output_types(node)].index((tensor.port, tensor.slot))
+
     def source(self, tensor: Tensor) -> Tensor:
         """The tensor behind any identities."""
         while (node := self.nodes.get(tensor.node)) is not None and node.op in ("Identity", "IdentityN"):
@@ -103,8 +134,11 @@ class Graph:
         return None if node is None else read_array(node.attr["value"].tensor)
 
     def integers(self, tensor: Tensor) -> list[int] | None:
+        """The entries of a constant, if they are whole numbers."""
         value = self.constant(tensor)
-        return None if value is None else [int(item) for item in value.ravel()]
+        if value is None or value.dtype == object or (value != value // 1).any():
+            return None
+        return [int(item) for item in value.ravel()]
 
     def shape(self, tensor: Tensor) -> Shape | None:
         if tensor in self.inferred_shapes:
@@ -135,7 +169,7 @@ class Graph:
 
     @cached_property
     def _users(self) -> dict[str, dict[str, None]]:
-        """Who refers to each node. The inner dicts are ordered sets, so that edits are reproducible."""
+        """The users of each node. The inner dicts are ordered sets, so that edits are reproducible."""
         users: dict[str, dict[str, None]] = defaultdict(dict)
         for node in self._node_list:
             for text in node.input:
@@ -189,7 +223,7 @@ class Graph:
         return nodes[node.name]
 
     def set_inputs(self, node: Node, inputs: Iterable[Tensor | str]) -> None:
-        """Data inputs come first, then control inputs as "^name"."""
+        """Replaces a node's inputs. Data comes first, then control inputs as "^name"."""
         texts = [str(item) for item in inputs]
         for name in map(node_name, node.input):
             self._users[name].pop(node.name, None)
@@ -210,7 +244,7 @@ class Graph:
         self._loose.add(node.name)
 
     def redirect(self, old: Tensor, new: Tensor) -> None:
-        """Every use of `old` becomes a use of `new`."""
+        """Makes every use of `old` a use of `new`."""
         if old == new:
             return
         for user in self.consumers(old):

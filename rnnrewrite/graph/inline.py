@@ -7,7 +7,6 @@ from rnnrewrite.graph.emit import Emitter, replace
 from rnnrewrite.graph.expr import Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import CALLS, Module, function_references
-from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import copy, messages
 from rnnrewrite.graph.values import Node
 from rnnrewrite.limits import MAX_INLINED_NODES
@@ -41,7 +40,7 @@ def _inline_into(graph: Graph) -> None:
 
 
 def _make_call_op(graph: Graph, node: Node) -> None:
-    """Old graphs call a function by using its name as an op."""
+    """Gives a call op to a node whose op is a function's name, as in old graphs."""
     signature = graph.module.functions[node.op].function.signature
     for slot, result in enumerate(signature.output_arg) if graph.function else ():
         graph.redirect(Tensor(node.name, 0, result.name), Tensor(node.name, slot, "output"))
@@ -66,7 +65,7 @@ def _expand(graph: Graph, call: Node, callee: Graph) -> list[Node]:
         if tensor.node in arguments:
             return arguments[tensor.node]
         name = added[tensor.node].name
-        return tensor._replace(node=name) if graph.function else Tensor(name, _position(callee, tensor))
+        return tensor._replace(node=name) if graph.function else Tensor(name, callee.position(tensor))
 
     for name, original in callee.nodes.items():
         awaited = [text.removeprefix("^") for text in callee.controls(original)]
@@ -82,14 +81,3 @@ def _expand(graph: Graph, call: Node, callee: Graph) -> list[Node]:
     results = {slot: Leaf(moved(tensor), types[slot]) for slot, tensor in enumerate(callee.results)}
     replace(graph, call, results, emitter)
     return list(added.values())
-
-
-def _position(callee: Graph, tensor: Tensor) -> int:
-    node = callee.nodes[tensor.node]
-    if node.op in callee.module.functions:
-        ports = [
-            (result.name, 0) for result in callee.module.functions[node.op].function.signature.output_arg
-        ]
-    else:
-        ports = [output[:2] for output in output_types(node)]
-    return ports.index((tensor.port, tensor.slot))

@@ -13,7 +13,7 @@ _SEARCH_LIMIT = 64
 
 
 def layer_of(graph: Graph, node: Node, *weights: Tensor) -> str:
-    """A SavedModel repeats a layer under many scopes, so the name of its weights is preferred."""
+    """The layer's name. That of its weights is preferred: a SavedModel repeats a layer under many scopes."""
     for tensor in weights:
         for value in islice(upstream(Value(graph, tensor)), _SEARCH_LIMIT):
             if scopes := _scopes(_variable_name(value)):

@@ -1,6 +1,7 @@
 """Structural checks, run on every file read and after every pass."""
 
 from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
 
 from rnnrewrite.graph.graph import Graph, Tensor, node_name
 from rnnrewrite.graph.module import Module
@@ -8,7 +9,7 @@ from rnnrewrite.limits import MAX_CALL_DEPTH
 
 
 class Malformed(Exception):
-    """The message names the place."""
+    """A graph breaks a structural rule. The message names the place."""
 
 
 def lint(graphs: Iterable[Graph]) -> None:
@@ -64,25 +65,13 @@ def _parses(text: str) -> bool:
 
 
 def _cycle(graph: Graph) -> str | None:
-    """Only TensorFlow 1's loops may lead back, through a Merge node."""
-    done = set(graph.arguments)
-    for node in graph.nodes.values():
-        if node.op != "Merge" and not done.issuperset(map(node_name, node.input)):
-            break
-        done.add(node.name)
-    else:
-        return None
-    waiting = {name: set(map(node_name, node.input)) - done for name, node in graph.nodes.items()}
-    ready = [name for name, needs in waiting.items() if not needs or graph.nodes[name].op == "Merge"]
-    while ready:
-        if waiting.pop(name := ready.pop(), None) is None:
-            continue
-        for user in graph.users(name):
-            if user.name in waiting:
-                waiting[user.name].discard(name)
-                if not waiting[user.name]:
-                    ready.append(user.name)
-    return f"node {next(iter(waiting))!r} depends on a cycle" if waiting else None
+    """Describes a cycle, if there is one. Only TensorFlow 1's loops may lead back, through a Merge node."""
+    needs = {name: map(node_name, node.input) for name, node in graph.nodes.items() if node.op != "Merge"}
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        return f"node {error.args[1][0]!r} depends on a cycle"
+    return None
 
 
 def _lint_call_depth(module: Module) -> None:

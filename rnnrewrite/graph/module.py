@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.graph import Graph, Library, Tensor
 from rnnrewrite.graph.protos import copy, messages
 from rnnrewrite.graph.values import Node, attribute
 
@@ -51,7 +51,7 @@ class Module:
         self._name_counts: dict[str, int] = defaultdict(int)
 
     @staticmethod
-    def empty(like: "Module | None" = None) -> "Module":
+    def empty(like: Library | None = None) -> "Module":
         module = Module(messages.MetaGraphDef())
         if like is not None:
             module.graph_def.versions.CopyFrom(like.graph_def.versions)
@@ -68,7 +68,7 @@ class Module:
 
     @property
     def has_object_graph(self) -> bool:
-        """True for TensorFlow 2's SavedModels."""
+        """Whether Python objects were saved beside the graph, as TensorFlow 2 does."""
         return bool(self.meta_graph.object_graph_def.nodes)
 
     @property
@@ -87,7 +87,7 @@ class Module:
 
     @cached_property
     def has_dataflow_loops(self) -> bool:
-        """True if the top graph has TensorFlow 1's loops, which are made of frames and back edges."""
+        """Whether the top graph has TensorFlow 1's loops, which are made of frames and back edges."""
         return bool(self.top.find("Enter"))
 
     @property
@@ -107,6 +107,8 @@ class Module:
 
     @cached_property
     def exposed_tensors(self) -> list[Tensor]:
+        """The outputs of all signatures."""
+
         def names(info: Any) -> list[str]:
             sparse = info.coo_sparse
             parts = [sparse.values_tensor_name, sparse.indices_tensor_name, sparse.dense_shape_tensor_name]
@@ -149,7 +151,7 @@ class Module:
         return direct + [reference.name for reference in function_references(node)]
 
     def callees(self, graph: Graph) -> list[tuple[Node, str]]:
-        """As of the last `settle`."""
+        """Each function that a graph names, with the node that does, as of the last `settle`."""
         if graph.name not in self._callees:
             nodes = graph.nodes.values()
             self._callees[graph.name] = [(node, name) for node in nodes for name in self.callees_of(node)]
@@ -157,7 +159,7 @@ class Module:
 
     @cached_property
     def callers(self) -> dict[str, list[tuple[Graph, Node]]]:
-        """As of the last `settle`."""
+        """The nodes that name each function, as of the last `settle`."""
         callers: dict[str, list[tuple[Graph, Node]]] = defaultdict(list)
         for graph in self.graphs:
             for node, name in self.callees(graph):
@@ -212,7 +214,7 @@ class Module:
         return graph
 
     def release(self, names: Iterable[str]) -> None:
-        """These functions go at the next `settle`, unless something still needs them."""
+        """Marks functions to be dropped at the next `settle`, unless something still needs them."""
         self._released.update(names)
 
     def settle(self) -> list[Graph]:

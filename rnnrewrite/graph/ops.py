@@ -96,7 +96,8 @@ def cast(value: Expr, dtype: int) -> Expr:
 
 
 def running_count(flags: Expr, *, reverse: bool = False) -> Expr:
-    """Along the first axis, each entry included. TensorRT sums floats only, which count exactly to 2^24."""
+    """Counts the flags along the first axis, each entry included."""
+    # TensorRT sums floats only, which count exactly to 2^24.
     return cast(op("Cumsum", cast(flags, FLOAT), 0, reverse=reverse), INT32)
 
 

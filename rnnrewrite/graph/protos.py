@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
+from google.protobuf.message import DecodeError
 
-from rnnrewrite.errors import InputError
+from rnnrewrite.errors import InputError, brief
 
 _FILES = {
     "AttrValue": "core/framework/attr_value",
@@ -46,7 +47,7 @@ def _serialized_descriptor(name: str) -> bytes:
     for root in (package.parent, package, package / "compiler"):
         if (root / module).is_file() and (found := _DESCRIPTOR.search((root / module).read_text("utf-8"))):
             return ast.literal_eval(found[1])
-    raise InputError(f"the TensorFlow in {package} has no readable definition of {name}")
+    raise LookupError(f"no descriptor in {module}")
 
 
 @cache
@@ -62,8 +63,14 @@ class _Messages:
     def __getattr__(self, name: str) -> Any:
         if name not in _FILES:
             raise AttributeError(name)
-        file = _load(f"tensorflow/{_FILES[name]}.proto")
-        setattr(self, name, message_factory.GetMessageClass(file.message_types_by_name[name]))
+        try:
+            descriptor = _load(f"tensorflow/{_FILES[name]}.proto").message_types_by_name[name]
+        except (DecodeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+            raise InputError(
+                f"the installed TensorFlow does not define {name} in the form that rnnrewrite reads "
+                f"({brief(error)}). The model is not at fault: upgrade rnnrewrite, or reinstall TensorFlow"
+            ) from error
+        setattr(self, name, message_factory.GetMessageClass(descriptor))
         return getattr(self, name)
 
 

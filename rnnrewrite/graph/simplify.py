@@ -98,14 +98,10 @@ def _fold_constants(graph: Graph) -> None:
 
 
 def _as_top_graph(graph: Graph, nodes: Iterable[Node]) -> Module:
-    def flat(tensor: Tensor) -> str:
-        ports = [output[:2] for output in output_types(graph.nodes[tensor.node])]
-        return f"{tensor.node}:{ports.index((tensor.port, tensor.slot))}" if tensor.port else str(tensor)
-
     module = Module.empty(like=graph.module)
     for original in nodes:
         node = copy(original)
-        node.input[:] = map(flat, graph.inputs(original))
+        node.input[:] = [f"{tensor.node}:{graph.position(tensor)}" for tensor in graph.inputs(original)]
         module.graph_def.node.append(node)
     return module
 

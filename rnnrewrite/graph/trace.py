@@ -14,7 +14,7 @@ class Value(NamedTuple):
 
     @property
     def node(self) -> Node | None:
-        """None for an argument."""
+        """The node that computes it, or None for an argument."""
         return self.graph.nodes.get(self.tensor.node)
 
     @property

@@ -98,6 +98,14 @@ def write_array(proto: Any, array: NDArray[Any]) -> None:
         proto.tensor_content = array.tobytes()
 
 
+def plain_node(op: str, *inputs: object, **types: int) -> Node:
+    """A node without a name, whose only attributes are data types."""
+    node = messages.NodeDef(op=op, input=map(str, inputs))
+    for name, dtype in types.items():
+        node.attr[name].type = dtype
+    return node
+
+
 def constant_node(name: str, array: NDArray[Any]) -> Node:
     node = messages.NodeDef(name=name, op="Const")
     node.attr["dtype"].type = data_type(array)
@@ -113,7 +121,7 @@ def placeholder_node(name: str, dtype: int, shape: Shape | None) -> Node:
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:
-    """A scalar attribute. A SavedModel omits those at their default, and indexing would add them."""
+    """Reads a scalar attribute. A SavedModel omits those at their default, and indexing would add them."""
     if name not in node.attr:
         return default
     value = node.attr[name]

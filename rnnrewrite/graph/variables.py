@@ -10,4 +10,4 @@ ASSIGNMENTS = {
     "AssignAddVariableOp": "AddV2",
     "AssignSubVariableOp": "Sub",
 }
-"""Each with the op that combines the old value and the given one."""
+"""The ops that write a variable, each with the op that combines the old value and the given one."""

@@ -13,7 +13,7 @@ from rnnrewrite.recurrence.activations import SIGMOID, TANH, Activation
 
 
 class Kind(str, Enum):
-    """With a = x·W + b and q = h·R, gates in the order in which the weights hold them:
+    """The family of a cell. With a = x·W + b and q = h·R, gates in the order in which the weights hold them:
 
     LSTM  i f g o   c' = f c + i g,  h' = o squash(c')
     GRU   z r n     h' = z h + (1 - z) n,  n = candidate(a + r (q + recurrent bias)) if `reset_after`,
@@ -42,12 +42,12 @@ class Cell:
 
     @property
     def width(self) -> int:
-        """Of all gates side by side."""
+        """The width of all gates side by side."""
         return self.kind.gates * self.units
 
     @property
     def state_widths(self) -> tuple[int, ...]:
-        """Of h, which is also the output, and for an LSTM of c."""
+        """The width of h, which is also the output, and for an LSTM of c."""
         return (self.projected_units or self.units, self.units) if self.kind is Kind.LSTM else (self.units,)
 
     @property
@@ -164,4 +164,4 @@ class Lifted:
 
 
 class NotLiftable(Exception):
-    """The message says why, in the user's terms."""
+    """A piece of a graph is no recurrence that can be lifted. The message says why, in the user's terms."""

@@ -74,7 +74,7 @@ _PROBES = np.concatenate([np.linspace(-8, 8, 257), _FAR, -_FAR])
 class Activation:
     name: str
     slope: float = 0.0
-    """Of leaky_relu below zero, and of hard_sigmoid around it."""
+    """The slope of leaky_relu below zero, and of hard_sigmoid around it."""
 
     def __call__(self, x: Expr) -> Expr:
         return _DEFINITIONS[self.name](x, self)

@@ -44,7 +44,10 @@ def lower_to_marker(recurrence: Recurrence) -> Result:
 
 
 def markers(module: Module) -> Iterator[tuple[Graph, Node, Recurrence]]:
-    """A marker's last inputs are the initial states. Its outputs are the sequence and the final states."""
+    """Finds every marker, and reads its recurrence back.
+
+    A marker's last inputs are the initial states. Its outputs are the sequence and the final states.
+    """
     for graph, node in list(module.find(MARKER_OP)):
         description = describe(attribute(node, "token", ""))
         if description is not None and "cell" in description:

@@ -15,13 +15,13 @@ from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.inline import inline_calls
 from rnnrewrite.graph.module import Module
-from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.prune import pruned
 from rnnrewrite.graph.values import (
     Node,
     Shape,
     attribute,
     placeholder_node,
+    plain_node,
     read_shape,
     set_shapes,
     write_shape,
@@ -77,9 +77,7 @@ def _make_placeholders(module: Module, inputs: dict[str, Tensor], infos: Mapping
             inputs[key] = Tensor(added.name)
             graph.redirect(tensor, inputs[key])
     for node in graph.find("PlaceholderWithDefault"):
-        identity = messages.NodeDef(op="Identity", input=node.input)
-        identity.attr["T"].type = node.attr["dtype"].type
-        graph.overwrite(node, identity)
+        graph.overwrite(node, plain_node("Identity", *node.input, T=node.attr["dtype"].type))
 
 
 def _load(

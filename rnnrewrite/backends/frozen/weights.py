@@ -15,7 +15,7 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import BRANCHES, LOOPS, function_references
 from rnnrewrite.graph.ports import op_definition
 from rnnrewrite.graph.protos import messages
-from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.graph.values import Node, attribute, plain_node
 from rnnrewrite.graph.variables import ASSIGNMENTS
 
 _PROTOBUF_BUDGET = 1 << 30
@@ -93,11 +93,8 @@ def _assign(graph: Graph, node: Node, old: Leaf) -> Tensor:
     new: Expr = Leaf(graph.inputs(node)[1], old.dtype)
     if combine := ASSIGNMENTS[node.op]:
         new = op(combine, old, new)
-    identity = messages.NodeDef(
-        op="Identity", input=[str(emitter_at(graph, node)(new)), *graph.controls(node)]
-    )
-    identity.attr["T"].type = old.dtype
-    graph.overwrite(node, identity)
+    value, dtype = emitter_at(graph, node).typed(new)
+    graph.overwrite(node, plain_node("Identity", value, *graph.controls(node), T=dtype))
     return Tensor(node.name)
 
 

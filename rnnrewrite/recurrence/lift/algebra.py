@@ -24,7 +24,7 @@ class Columns:
     start: int
     stop: int
     serial: int = 0
-    """Counts sources as they are met."""
+    """Numbers the sources in the order in which they are met."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -100,7 +100,7 @@ class Polynomial:
         return Polynomial.sum((left[0] | right[0], left[1] * right[1]) for left, right in pairs)
 
     def as_factor(self) -> "Polynomial":
-        """A gate without an activation stays whole in a product, as one with an activation does."""
+        """Wraps a gate without an activation, so that it stays whole in a product as other gates do."""
         is_gate = any(isinstance(atom, Projection | Bias) for atom in self.atoms())
         return Polynomial.of(Activated(LINEAR, self)) if is_gate else self
 

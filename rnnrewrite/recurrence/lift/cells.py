@@ -48,7 +48,7 @@ class Reading:
         return self.gates[0].kernel is None
 
     def weights(self, dtype: int, outer_kernels: Sequence[Columns] = ()) -> Weights:
-        """`outer_kernels` are each gate's, for a product taken before the loop."""
+        """Assembles the weights. `outer_kernels` are each gate's, for a product taken before the loop."""
         zeros = ops.full([self.cell.units], 0, dtype)
 
         def total(vectors: Sequence[Columns]) -> Expr:
@@ -82,7 +82,7 @@ def joined(ranges: Sequence[Columns], rank: int) -> Expr:
 
 
 def read_cell(updates: dict[int, Polynomial], units: int) -> Reading:
-    """`updates` gives the next value of each state, by its place among the loop's variables."""
+    """Finds the cell that computes `updates`: the next value of each state, by its loop variable."""
     for states in permutations(updates) if len(updates) <= 2 else ():
         for reader in (_lstm,) if len(states) == 2 else (_gru, _simple):
             reading = reader(units, *((Carried(position), updates[position]) for position in states))
@@ -92,7 +92,7 @@ def read_cell(updates: dict[int, Polynomial], units: int) -> Reading:
 
 
 def _is_consistent(reading: Reading) -> bool:
-    """Every gate reads the same input, and none is spread to the cell's width by broadcasting."""
+    """Whether every gate reads the same input, and none is spread to the cell's width by broadcasting."""
     gates = reading.gates
     if any(gate.item is None or gate.recurrent_kernel is None for gate in gates):
         return False
@@ -126,7 +126,7 @@ def _gate(argument: Polynomial, state: Polynomial | None) -> Gate:
 
 
 def _activations(value: Polynomial) -> list[Activated]:
-    """In an order that does not depend on hashing, so that results are reproducible."""
+    """The activations among the atoms, in an order that does not depend on hashing."""
     return sorted({atom for atom in value.atoms() if isinstance(atom, Activated)}, key=_order)
 
 

@@ -37,7 +37,7 @@ def time_axis(node: Node) -> int:
 
 
 def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Tensor | None) -> Lifted:
-    """`mask` takes the place of the lengths that were counted from it. See `can_take_mask`."""
+    """Lifts one op. `mask` takes the place of the lengths that were counted from it: see `can_take_mask`."""
     dtype, layout, axis = node.attr["T"].type, _layout(graph, node), time_axis(node)
     _, input_h, input_c, params, *_ = graph.inputs(node)
     if layout.layers > 1 and attribute(node, "dropout", 0) and attribute(node, "is_training", True):
@@ -137,7 +137,7 @@ def _check_buffer(length: int | None, layout: Layout, order: GateOrder) -> tuple
 
 
 def _reversal(graph: Graph, node: Node) -> tuple[Tensor, tuple[Node, ...]] | None:
-    """If the op runs between reversals: the input before the first, and the nodes that make the second."""
+    """Finds the reversals around the op: the input before the first, and the nodes that make the second."""
     x, *_, lengths = graph.inputs(node)
 
     def is_reversal(other: Node | None) -> bool:
@@ -156,7 +156,7 @@ def _reversal(graph: Graph, node: Node) -> tuple[Tensor, tuple[Node, ...]] | Non
 
 
 def can_take_mask(graph: Graph, node: Node) -> bool:
-    """False if the input was reversed by the lengths in a way that cannot be folded into the recurrence."""
+    """Whether a mask can replace the lengths. It cannot if they also reverse the input, and only that."""
     return (
         _reversal(graph, node) is not None or graph.producer(graph.inputs(node)[0], "ReverseSequence") is None
     )

@@ -15,7 +15,7 @@ from rnnrewrite.targets import GateOrder
 
 
 def detect_gate_order(graph: Graph, node: Node) -> GateOrder | None:
-    """The op does not record it. Keras gives it away by the order in which it packs its split kernels."""
+    """Reads the gate order off the way in which Keras packs its split kernels. The op does not record it."""
     kind, orders = kind_of(node), set()
     if directions_of(node) == 2 or kind is Kind.RNN:
         return None
@@ -29,7 +29,7 @@ def detect_gate_order(graph: Graph, node: Node) -> GateOrder | None:
 
 
 def _split_part(graph: Graph, piece: Tensor, gates: int) -> Tensor | None:
-    """k, if the piece is flatten(transpose(split(kernel, gates, axis=1)[k]))."""
+    """Finds the k for which the piece is flatten(transpose(split(kernel, gates, axis=1)[k]))."""
     reshape = graph.producer(piece, "Reshape")
     transpose = reshape and graph.producer(graph.inputs(reshape)[0], "Transpose")
     if transpose is None or graph.integers(graph.inputs(transpose)[1]) not in ([1, 0], None):
@@ -42,7 +42,7 @@ def _split_part(graph: Graph, piece: Tensor, gates: int) -> Tensor | None:
 
 
 class Buffer:
-    """Where the graph packs the buffer just before use, its pieces are read instead, and the packing dies."""
+    """A parameter buffer. If the graph packs it just before use, its pieces are read instead."""
 
     def __init__(self, graph: Graph, tensor: Tensor, dtype: int) -> None:
         self.graph, self.dtype = graph, dtype
@@ -80,7 +80,7 @@ class Buffer:
 
 
 def unpack(buffer: Buffer, layout: Layout, order: GateOrder) -> dict[tuple[int, int], Weights]:
-    """By layer and direction."""
+    """Cuts the buffer into the weights of each layer and direction."""
     cell = layout.cell
     stored: dict[tuple[int, int], dict[str, list[Region]]] = defaultdict(lambda: defaultdict(list))
     for region in layout.regions(order):

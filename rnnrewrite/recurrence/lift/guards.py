@@ -1,4 +1,4 @@
-"""Keras 3 hands cuDNN the lengths that it counts from a mask, and asserts that the mask is right-padded."""
+"""Recovers the mask behind the lengths that Keras 3 hands cuDNN, and the Assert that it is right-padded."""
 
 from dataclasses import dataclass
 
@@ -68,7 +68,7 @@ class Recovered:
 
 
 def recovered_masks(graph: Graph) -> dict[str, Recovered]:
-    """By the name of the op that can take the mask instead of lengths.
+    """Finds the masks that can take the place of lengths, by the name of the op that reads those.
 
     Without the Assert, counted lengths mean just what they say, and stay. With it, every op that reads
     the mask's lengths must take the mask, or none may.

@@ -60,7 +60,7 @@ def lift_loop(stepping: Stepping, layer: str) -> Lifted:
 
 
 def _emitted(recurrence: Recurrence, result: Result, emission: _Emission) -> Expr:
-    """In the order in which the loop made its steps."""
+    """What the loop handed out, in the order in which it made its steps."""
 
     def in_order(sequence: Expr) -> Expr:
         return ops.reverse(sequence) if recurrence.backward else sequence
@@ -245,7 +245,7 @@ def _stackers(graph: Graph, tensor: Tensor) -> list[Node]:
 
 
 def _unhoisted(graph: Graph, projected: Tensor, reading: Reading, dtype: int) -> tuple[Tensor, Weights]:
-    """Inputs and weights of a loop that reads reshape(reshape(x)·W + b), as our own lowering does."""
+    """Finds the inputs and weights of a loop that reads reshape(reshape(x)·W + b), as ours do."""
     chain, tensor = [], projected
     for name in ("Reshape", "BiasAdd", "MatMul", "Reshape"):
         node = graph.producer(tensor, name)

@@ -35,7 +35,7 @@ def _axis_before(value: Value, axis: int) -> int | None:
 
 
 def sequence_mask_limit(value: Value, axis: int) -> Value | None:
-    """n, if the value is `range(n) < lengths[:, None]` with its steps on the given axis."""
+    """Finds n, if the value is `range(n) < lengths[:, None]` with its steps on the given axis."""
     if value.op != "Less" or axis != 1:
         return None
     steps, lengths = value.inputs
@@ -63,7 +63,7 @@ def is_right_padded(mask: Value, axis: int = 0) -> bool:
 
 
 def _keeps_right_padding(value: Value, axis: int) -> bool:
-    """Any slice of a right-padded mask is one, and so is one that is extended with masked steps."""
+    """Whether the value is a slice of a right-padded mask, or one extended with masked steps."""
     inputs = value.inputs
     if value.op == "ConcatV2":
         extends = value.graph.integers(inputs[-1].tensor) == [axis] and attribute(value.node, "N") == 2

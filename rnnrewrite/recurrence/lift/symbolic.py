@@ -29,7 +29,7 @@ _RING = {"Add": operator.add, "AddV2": operator.add, "Sub": operator.sub, "Mul":
 
 @dataclass(frozen=True, eq=False)
 class Invariant:
-    """The same at every step. `expr` computes it outside the loop."""
+    """A value that is the same at every step. `expr` computes it outside the loop."""
 
     expr: Expr | None
     shape: Shape | None
@@ -116,7 +116,7 @@ def settled(symbol: Symbol) -> Polynomial:
 
 
 class Evaluator:
-    """Lazy: only what the tensors asked for depend on has to be understood."""
+    """Gives each tensor of a body its symbol. It is lazy, so only what is asked for has to be understood."""
 
     def __init__(self, graph: Graph, arguments: Sequence[Callable[[], Symbol]], clocks: set[int]) -> None:
         self.graph = graph

@@ -20,7 +20,7 @@ def _adapter(adapt: Callable[[Recurrence, Lowering], Result]) -> Callable[[Lower
 
 @_adapter
 def in_single_precision(recurrence: Recurrence, lower: Lowering) -> Result:
-    """cuDNN computes 16-bit types in float32, and CPUs are much faster at it."""
+    """Computes 16-bit types in float32, as cuDNN does. CPUs are much faster at it, too."""
     if recurrence.dtype not in (HALF, BFLOAT16):
         return lower(recurrence)
     operands = recurrence.operands

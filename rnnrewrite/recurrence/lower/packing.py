@@ -23,7 +23,7 @@ class Packing:
 
     @cached_property
     def _counts(self) -> Expr:
-        """[steps, batch]: how many valid steps a row has had, this one included."""
+        """How many valid steps a row has had, this one included, as [steps, batch]."""
         return ops.running_count(self.recurrence.valid)
 
     @cached_property
@@ -36,7 +36,7 @@ class Packing:
 
     @cached_property
     def inputs(self) -> Expr:
-        """What follows a row's valid steps is arbitrary."""
+        """The inputs with the valid steps first. What follows a row's valid steps is arbitrary."""
         recurrence = self.recurrence
         if recurrence.right_padded:
             return recurrence.inputs
@@ -54,7 +54,7 @@ class Packing:
         return ops.gather(ops.concat([first, ops.reshape(packed, -1, width)], 0), self._rows(counts))
 
     def outputs(self, packed: Expr) -> Expr:
-        """From the kernel's outputs, whose direction within each row's length is the recurrence's."""
+        """Puts the kernel's outputs back in place. Within a row's length it ran in the layer's direction."""
         recurrence, width = self.recurrence, self.recurrence.cell.state_widths[0]
         if not recurrence.emits_state:
             zeros = ops.full([recurrence.batch, width], 0, recurrence.dtype)
@@ -72,5 +72,5 @@ class Packing:
         return self.unless_empty(last, initial)
 
     def unless_empty(self, final: Expr, initial: Expr) -> Expr:
-        """Runtimes disagree on the final state of a row without steps."""
+        """Gives a row without steps its initial state, on which runtimes disagree."""
         return ops.select(ops.expand(op("Greater", self.lengths, 0), 1), final, initial)

@@ -21,7 +21,7 @@ def hoists_at_any_batch(recurrence: Recurrence) -> bool:
 
 
 def lower_to_loop(recurrence: Recurrence, small_batch: bool = False, **attrs: bool) -> Result:
-    """`attrs` are set on the `While` node."""
+    """Lowers to a loop. `attrs` are set on the `While` node."""
     hoists = small_batch or hoists_at_any_batch(recurrence)
     return in_single_precision(forward_only(partial(_loop, hoists=hoists, attrs=attrs)))(recurrence)
 

@@ -8,13 +8,13 @@ from rnnrewrite.recurrence import Kind, Recurrence
 
 
 def projected(recurrence: Recurrence, rows: Expr) -> Expr:
-    """x·W + b"""
+    """Computes x·W + b."""
     weights, width = recurrence.weights, recurrence.cell.width
     return op("BiasAdd", rows @ ops.shaped(weights.kernel, None, width), ops.shaped(weights.bias, width))
 
 
 def projected_inputs(recurrence: Recurrence) -> Expr:
-    """For all steps at once: one large product is far cheaper than one per step."""
+    """Computes x·W + b for all steps at once: one large product is far cheaper than one per step."""
     features = ops.size(recurrence.weights.kernel, 0)
     rows = ops.reshape(ops.shaped(recurrence.inputs, None, None, None), -1, features)
     return ops.reshape(projected(recurrence, rows), recurrence.steps, recurrence.batch, recurrence.cell.width)
