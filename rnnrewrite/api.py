@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from rnnrewrite.errors import InputError, InternalError, RnnRewriteError, brief
-from rnnrewrite.options import ExportOptions, Options, ReadOptions, VerifyMode, VerifyOptions
+from rnnrewrite.options import (
+    ExportOptions,
+    Format,
+    GateOrder,
+    ReadOptions,
+    VerifyMode,
+    VerifyOptions,
+)
 from rnnrewrite.results import CheckReport, Conversion, Outcome, Verification
-from rnnrewrite.targets import Format, GateOrder, Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -28,17 +34,17 @@ def check(
     `select` and `ignore` take rule codes and their prefixes. No pyproject.toml is read.
     """
     from rnnrewrite.formats.detect import detect
-    from rnnrewrite.formats.graph_model import GraphModel
     from rnnrewrite.formats.reading import read_model
-    from rnnrewrite.rules.driver import examine
+    from rnnrewrite.rules.driver import examine, parts_met_by
     from rnnrewrite.rules.rule import Settings
     from rnnrewrite.rules.selection import selected
+    from rnnrewrite.targets import target_named
 
-    settings = Settings(Target.parse(target, "target"), _gate_order(gate_order))
+    settings = Settings(target_named(target), _gate_order(gate_order))
     rules = selected(split_names(select), split_names(ignore))
     with _our_errors(model):
         loaded = read_model(detect(Path(model)), ReadOptions(), must_run=False)
-        parts = loaded.parts_for(settings.target) if isinstance(loaded, GraphModel) else [loaded]
+        parts = parts_met_by(settings.target, loaded)
         return CheckReport(Path(model), str(settings.target), examine(parts, settings, rules))
 
 
@@ -69,17 +75,19 @@ def convert(
     `MismatchError` or `UnverifiedError`, and then nothing has been written.
     """
     from rnnrewrite import pipeline
+    from rnnrewrite.targets import target_for
 
     format = Format.of_output(Path(output))
-    options = Options(
-        format.targets[0] if target is None else Target.parse(target, "target"),
+    options = pipeline.Options(
+        format,
+        target_for(format, target),
         _read_options(weights, inputs, outputs, gate_order, custom_objects, trust),
         ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state),
         _verify_options(verify, samples, atol, rtol),
         force,
     )
     with _our_errors(model):
-        return pipeline.convert(Path(model), Path(output), format, options)
+        return pipeline.convert(Path(model), Path(output), options)
 
 
 def convert_many(
@@ -110,19 +118,19 @@ def convert_many(
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     keywords = _batch_keywords(format, options)
     with _our_errors(output):
-        planned = plan(paths, Path(output), format, keywords, timeout=timeout, resume=resume)
+        planned = plan(convert, paths, Path(output), format, keywords, timeout=timeout, resume=resume)
     return run(planned, Path(output), jobs, executor, progress or (lambda done, total: None))
 
 
 def _batch_keywords(format: Format, options: Mapping[str, Any]) -> dict[str, Any]:
     """All of `convert`'s keywords, checked once and in one spelling, so that two runs can be compared."""
+    from rnnrewrite.targets import target_for
+
     given = dict(convert.__kwdefaults__ or {})
     if unknown := options.keys() - given.keys():
         raise TypeError(f"convert_many() got an unexpected keyword argument {min(unknown)!r}")
     given |= options
-    target = Target.parse(given["target"] or format.targets[0], "target")
-    if target not in format.targets:
-        raise InputError(f"--target {target} does not read the {format} format")
+    target = target_for(format, given["target"])
     if not isinstance(given["custom_objects"], str | None):
         raise InputError(
             "a batch runs in other processes, so custom_objects must name a module or a .py file"

@@ -1,11 +1,52 @@
 """The options of a conversion, checked once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rnnrewrite.targets import Choice, GateOrder, Target
+from rnnrewrite.errors import InputError
+
+_C = TypeVar("_C", bound="Choice")
+
+
+class Choice(str, Enum):
+    """An option that users give by name."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @classmethod
+    def parse(cls: type[_C], name: str, option: str) -> _C:
+        try:
+            return cls(name)
+        except ValueError:
+            raise InputError(f"unknown {option} {name!r}: choose from {', '.join(cls)}") from None
+
+
+class Format(Choice):
+    SAVEDMODEL = "savedmodel"
+    GRAPHDEF = "graphdef"
+    KERAS = "keras"
+    H5 = "h5"
+    ONNX = "onnx"
+    TFLITE = "tflite"
+
+    @property
+    def suffix(self) -> str:
+        return {Format.SAVEDMODEL: "", Format.GRAPHDEF: ".pb"}.get(self, f".{self}")
+
+    @staticmethod
+    def of_output(path: Path) -> "Format":
+        return next((kind for kind in Format if kind.suffix == path.suffix.lower()), Format.SAVEDMODEL)
+
+
+class GateOrder(Choice):
+    """How the parameter buffer of a cuDNN op is packed."""
+
+    CUDNN = "cudnn"
+    MIOPEN = "miopen"
 
 
 class VerifyMode(Choice):
@@ -26,6 +67,10 @@ class ReadOptions:
     """Keras classes and functions by name, or the module or .py file that defines them."""
     trust: bool = False
     """Code embedded in the model may run."""
+
+    def for_result(self) -> "ReadOptions":
+        """Drops what describes the source alone."""
+        return replace(self, weights=None, inputs=(), outputs=())
 
     @property
     def files(self) -> list[Path]:
@@ -48,12 +93,3 @@ class VerifyOptions:
     samples: Path | None = None
     atol: float | None = None
     rtol: float | None = None
-
-
-@dataclass(frozen=True)
-class Options:
-    target: Target
-    read: ReadOptions = field(default_factory=ReadOptions)
-    export: ExportOptions = field(default_factory=ExportOptions)
-    verify: VerifyOptions = field(default_factory=VerifyOptions)
-    force: bool = False

@@ -1,6 +1,6 @@
-"""read → rules → export → verify → move into place."""
+"""read → rules → backend → verify → move into place."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,31 +8,35 @@ from tempfile import TemporaryDirectory
 from rnnrewrite.backends.frozen.freeze import fix_input_shapes, freeze
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.frozen.streaming import expose_state
-from rnnrewrite.backends.tensorflow.writing import write_graph_def, write_saved_model
-from rnnrewrite.errors import InputError, MismatchError, RefusedError, UnverifiedError
+from rnnrewrite.errors import InputError, MismatchError, UnverifiedError
 from rnnrewrite.formats import saved_model
 from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, Source, detect
 from rnnrewrite.formats.graph_model import GraphModel
-from rnnrewrite.formats.reading import read_model
+from rnnrewrite.formats.reading import Model, read_model
 from rnnrewrite.formats.soundness import require_loadable
 from rnnrewrite.graph.live import infer_shapes
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
-from rnnrewrite.keras.model import KerasModel
-from rnnrewrite.keras.write import saving
 from rnnrewrite.keras.write.tracing import trace
-from rnnrewrite.options import ExportOptions, Options, VerifyMode, VerifyOptions
+from rnnrewrite.options import ExportOptions, Format, ReadOptions, VerifyMode, VerifyOptions
 from rnnrewrite.results import Conversion, State, Verification
-from rnnrewrite.rules.driver import Journal, rewrite
-from rnnrewrite.rules.rewiring import tensorflow_lowering
+from rnnrewrite.rules.driver import Journal, parts_met_by, rewrite
 from rnnrewrite.rules.rule import Settings
-from rnnrewrite.targets import GPU_TARGETS, Format, Target
+from rnnrewrite.targets import Target, target_for
 from rnnrewrite.verification.models import Converter, Converters, verify_models
 from rnnrewrite.verification.side import Side
 from rnnrewrite.verification.states import Streaming
 
-_KERAS_FORMATS = (Format.KERAS, Format.H5)
+
+@dataclass(frozen=True)
+class Options:
+    format: Format
+    target: Target
+    read: ReadOptions = field(default_factory=ReadOptions)
+    export: ExportOptions = field(default_factory=ExportOptions)
+    verify: VerifyOptions = field(default_factory=VerifyOptions)
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,22 +47,33 @@ class _Written:
     states: tuple[State, ...] = ()
 
 
-def convert(path: Path, output: Path, format: Format, options: Options) -> Conversion:
+def convert(path: Path, output: Path, options: Options) -> Conversion:
     source, journal = detect(path), Journal()
-    _check_options(source, format, options)
+    _check_flags(source, options)
     original = Side(source.path, options.read, options.export.signature)
     model = _read(original)
-    with staged(output, _files_of(source, options), force=options.force) as staging:
-        written = _write(model, staging, format, options, journal)
+    whole = options.target.backend.keeps_whole(model, options.format, options.export)
+    if whole and options.export.signature and isinstance(model, GraphModel):
+        raise InputError("--signature applies to outputs that hold one signature; a SavedModel keeps all")
+    files = [*source.paths, *options.read.files, *filter(None, [options.verify.samples])]
+    with staged(output, files, force=options.force) as staging:
+        written = (_write_whole if whole else _write_frozen)(model, staging, options, journal)
         verification = Verification("off")
         if options.verify.mode is not VerifyMode.OFF:
             original = replace(original, signature=written.signature)
-            verification = verify(original, written.result, options.verify, partial(_again, format, options))
+            verification = verify(original, written.result, options.verify, partial(_again, options))
         if verification.status == "unverified" and options.verify.mode is VerifyMode.REQUIRE:
             raise UnverifiedError(f"could not be verified: {verification.reason}")
     findings, warnings = journal.findings, journal.warnings
     return Conversion(
-        path, output, str(format), str(options.target), findings, warnings, verification, written.states
+        path,
+        output,
+        str(options.format),
+        str(options.target),
+        findings,
+        warnings,
+        verification,
+        written.states,
     )
 
 
@@ -66,8 +81,10 @@ def verify(
     source: Side, result: Side, options: VerifyOptions, alike: Converter | None = None
 ) -> Verification:
     """Compares two models. `alike` converts as the result was converted."""
-    streaming = Options(Target.PORTABLE, export=ExportOptions(expose_state=True))
-    converters = Converters(partial(_again, Format.SAVEDMODEL, streaming), alike)
+    streaming = Options(
+        Format.SAVEDMODEL, target_for(Format.SAVEDMODEL), export=ExportOptions(expose_state=True)
+    )
+    converters = Converters(partial(_again, streaming), alike)
     try:
         verification = verify_models(source, result, options, converters)
     except MismatchError:
@@ -78,115 +95,86 @@ def verify(
     return verification
 
 
-def _again(format: Format, options: Options, source: Side, folder: Path) -> Side:
+def _again(options: Options, source: Side, folder: Path) -> Side:
     """Makes one of the second conversions that verification may ask for."""
     options = replace(options, read=source.read, export=replace(options.export, signature=source.signature))
-    return _write(_read(source), folder / f"result{format.suffix}", format, options, Journal()).result
+    model = _read(source)
+    whole = source.is_keras and options.target.backend.keeps_whole(model, options.format, options.export)
+    write = _write_whole if whole else _write_frozen
+    return write(model, folder / f"result{options.format.suffix}", options, Journal()).result
 
 
-def _read(side: Side) -> GraphModel | KerasModel:
+def _read(side: Side) -> Model:
     return read_model(detect(side.path), side.read) if side.is_keras else side.read_graphs()
 
 
-def _write(
-    model: GraphModel | KerasModel, path: Path, format: Format, options: Options, journal: Journal
-) -> _Written:
+def _check_flags(source: Source, options: Options) -> None:
+    export, read = options.export, options.read
+    for flag, given in {"--opset": export.opset is not None, "--input-shape": export.input_shapes}.items():
+        if given and flag not in options.target.backend.flags:
+            raise InputError(f"{flag} does not apply to the {options.format} format")
+    if (read.inputs or read.outputs) and source.container not in (
+        Container.FROZEN_GRAPH,
+        Container.CHECKPOINT,
+    ):
+        raise InputError("--inputs and --outputs apply to frozen graphs and checkpoints only")
+    if read.weights and source.container is not Container.KERAS:
+        raise InputError("--weights applies to Keras files only")
+
+
+def _write_whole(model: Model, path: Path, options: Options, journal: Journal) -> _Written:
+    """Rewrites a model in place, and writes it back as the kind of file that it is."""
     if isinstance(model, GraphModel):
-        return _convert_graphs(model, path, format, options, journal)
+        journal.warn(*model.warnings)
+        for module in model.modules:
+            _complete_shapes(module)
+    rewrite(parts_met_by(options.target, model), Settings(options.target, options.read.gate_order), journal)
+    journal.warn(*options.target.backend.write_whole(model, path, options.format, options.read))
+    return _Written(Side(path, options.read.for_result(), streaming=Streaming(), target=options.target))
+
+
+def _write_frozen(model: Model, path: Path, options: Options, journal: Journal) -> _Written:
+    """Rewrites one signature, and writes it with its weights as constants."""
+    if isinstance(model, GraphModel):
+        frozen, key = _frozen(model, options, journal)
+        return replace(_export(frozen, path, options, journal), signature=key)
     rewrite([model], Settings(options.target), journal)
-    if format in _KERAS_FORMATS:
-        journal.warn(*saving.write(model, path, format, options.read))
-        return _Written(_result(path, options))
     with TemporaryDirectory() as scratch:
         journal.warn(*trace(model, Path(scratch, "traced"), options.read))
         traced = saved_model.read(detect(Path(scratch, "traced")))
-        return replace(_convert_graphs(traced, path, format, options, journal, model), signature=None)
+        if options.target.backend.keeps_whole(traced, options.format, options.export):
+            return _write_whole(traced, path, options, journal)
+        frozen, _ = _frozen(traced, options, journal)
+    # A Keras model's inputs and outputs have an order, and a signature's have none.
+    frozen.inputs = {name: frozen.inputs[name] for name in model.input_names} | frozen.inputs
+    frozen.outputs = {name: frozen.outputs[name] for name in model.output_names} | frozen.outputs
+    return _export(frozen, path, options, journal)
 
 
-def _result(path: Path, options: Options, frozen: Frozen | None = None) -> Side:
-    """Describes a written file to verification. A frozen graph does not record its inputs and outputs."""
-    inputs, outputs = (tuple(frozen.inputs), tuple(frozen.outputs)) if frozen else ((), ())
-    streaming = (
-        Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences) if frozen else Streaming()
-    )
-    read = replace(options.read, weights=None, inputs=inputs, outputs=outputs)
-    return Side(path, read, streaming=streaming, for_gpu=options.target in GPU_TARGETS)
-
-
-def _check_options(source: Source, format: Format, options: Options) -> None:
-    export, read = options.export, options.read
-    is_tf1 = source.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT)
-    is_keras = source.container is Container.KERAS
-    misplaced = {
-        f"--target {options.target} does not read the {format} format": options.target not in format.targets,
-        "--opset applies to ONNX only": export.opset is not None and format is not Format.ONNX,
-        "--input-shape applies to ONNX and TFLite only": export.input_shapes
-        and format not in (Format.ONNX, Format.TFLITE),
-        "--signature applies to outputs that hold one signature; a SavedModel keeps all": export.signature
-        and _keeps_everything(source, format, export),
-        "--expose-state does not apply to Keras files": export.expose_state and format in _KERAS_FORMATS,
-        "--inputs and --outputs apply to frozen graphs and checkpoints only": (read.inputs or read.outputs)
-        and not is_tf1,
-        "--weights applies to Keras files only": read.weights and not is_keras,
-    }
-    if problem := next((message for message, applies in misplaced.items() if applies), None):
-        raise InputError(problem)
-    if (
-        format in _KERAS_FORMATS
-        and not is_keras
-        and source.container not in (Container.ONNX, Container.TFLITE)
-    ):
-        raise RefusedError(
-            f"a {source.container.value} has no layers to write a Keras file from; write a SavedModel"
-        )
-
-
-def _files_of(source: Source, options: Options) -> list[Path]:
-    return [*source.paths, *options.read.files, *filter(None, [options.verify.samples])]
-
-
-def _keeps_everything(source: Source, format: Format, export: ExportOptions) -> bool:
-    """A SavedModel is edited. Everything else is one signature, frozen."""
-    return (
-        source.container is Container.SAVED_MODEL and format is Format.SAVEDMODEL and not export.expose_state
-    )
-
-
-def _convert_graphs(
-    model: GraphModel,
-    path: Path,
-    format: Format,
-    options: Options,
-    journal: Journal,
-    traced_from: KerasModel | None = None,
-) -> _Written:
+def _frozen(model: GraphModel, options: Options, journal: Journal) -> tuple[Frozen, str]:
     journal.warn(*model.warnings)
-    settings = Settings(options.target, options.read.gate_order)
-    if _keeps_everything(model.source, format, options.export) and options.export.signature is None:
-        for module in model.modules:
-            _complete_shapes(module)
-        rewrite(model.parts, settings, journal)
-        saved_model.write(model, path)
-        return _Written(_result(path, options))
-
     module, key = model.pick_signature(options.export.signature)
     module = serving(module, [key], twins=True)
     _complete_shapes(module)
-    rewrite(
-        [module], replace(settings, defer_lowering=True, expose_state=options.export.expose_state), journal
+    settings = Settings(
+        options.target, options.read.gate_order, defer_lowering=True, expose_state=options.export.expose_state
     )
-    frozen = freeze(model, module, key, trust=options.read.trust)
-    if traced_from:  # A Keras model's inputs and outputs have an order, and a signature's have none.
-        frozen.inputs = {name: frozen.inputs[name] for name in traced_from.input_names} | frozen.inputs
-        frozen.outputs = {name: frozen.outputs[name] for name in traced_from.output_names} | frozen.outputs
+    rewrite([module], settings, journal)
+    return freeze(model, module, key, trust=options.read.trust), key
+
+
+def _export(frozen: Frozen, path: Path, options: Options, journal: Journal) -> _Written:
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
-    _export(frozen, path, format, options)
+    options.target.backend.write(frozen, path, options.format, options.export)
     journal.warn(*frozen.warnings)
-    return _Written(_result(path, options, frozen), key, tuple(frozen.states))
+    # A frozen graph does not record its inputs and outputs.
+    read = replace(options.read.for_result(), inputs=tuple(frozen.inputs), outputs=tuple(frozen.outputs))
+    streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences)
+    return _Written(Side(path, read, streaming=streaming, target=options.target), states=tuple(frozen.states))
 
 
 def _complete_shapes(module: Module) -> None:
-    """TensorFlow 1 rarely recorded them."""
+    """Has TensorFlow infer the shapes that rules judge by, if the file lacks them as old ones do."""
     top = module.top
     judged = (
         node
@@ -195,19 +183,3 @@ def _complete_shapes(module: Module) -> None:
     )
     if any("_output_shapes" not in node.attr for node in judged):
         infer_shapes(module)
-
-
-def _export(frozen: Frozen, path: Path, format: Format, options: Options) -> None:
-    if format is Format.ONNX:
-        from rnnrewrite.backends.onnx.writing import write_onnx
-
-        frozen.drop_control_edges()
-        write_onnx(frozen, path, options.target, options.export.opset)
-    elif format is Format.TFLITE:
-        from rnnrewrite.backends.tflite.writing import write_tflite
-
-        frozen.drop_control_edges()
-        write_tflite(frozen, path)
-    else:
-        frozen.lower(tensorflow_lowering(options.target))
-        (write_graph_def if format is Format.GRAPHDEF else write_saved_model)(frozen, path)

@@ -1,71 +1,80 @@
-"""The runtimes that a model can be made fit for, and the formats that they read."""
+"""The runtimes that a model can be made fit for. A target is one row of this table."""
 
-from enum import Enum
-from pathlib import Path
-from typing import TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Flag, auto
 
+from rnnrewrite.backends import Backend
+from rnnrewrite.backends.onnx import Onnx
+from rnnrewrite.backends.onnx.tensorrt import TENSORRT
+from rnnrewrite.backends.tensorflow import TensorFlow
+from rnnrewrite.backends.tflite import Tflite
 from rnnrewrite.errors import InputError
+from rnnrewrite.options import Format
 
-_C = TypeVar("_C", bound="Choice")
+
+class Capability(Flag):
+    """What rules ask of a target, in place of its name."""
+
+    NONE = 0
+    TENSORFLOW = auto()
+    """It runs a graph as it is saved: variables, Asserts, loops, device pins and all functions."""
+    GPU = auto()
+    """It has a device of type GPU, with kernels for channels-first ops."""
+    NEVER_A_GPU = auto()
+    """So neither Keras nor Grappler picks cuDNN."""
+    MIOPEN = auto()
+    """It has kernels for some cuDNN ops, in MIOpen's gate order."""
+    NCHW_BIAS = auto()
+    """Channels-first BiasAdd works from rank 3 on."""
+    NCHW_BATCH_NORM = auto()
+    NCHW_CONVOLUTIONS = auto()
 
 
-class Choice(str, Enum):
-    """An option that users give by name."""
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    backend: Backend
+    """It gives the formats."""
+    capabilities: Capability
+    errors: Mapping[str, str] = field(default_factory=dict)
+    """What the runtime says of a rule's fault, by code, where its backend says something else."""
 
     def __str__(self) -> str:
-        return str(self.value)
+        return self.name
 
-    @classmethod
-    def parse(cls: type[_C], name: str, option: str) -> _C:
-        try:
-            return cls(name)
-        except ValueError:
-            raise InputError(f"unknown {option} {name!r}: choose from {', '.join(cls)}") from None
+    def has(self, capability: Capability) -> bool:
+        return bool(capability & self.capabilities)
 
 
-class Target(Choice):
-    PORTABLE = "portable"
-    CPU = "cpu"
-    ROCM = "rocm"
-    DIRECTML = "directml"
-    ONNXRUNTIME = "onnxruntime"
-    TENSORRT = "tensorrt"
-    LITERT = "litert"
+_NCHW = Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM | Capability.NCHW_CONVOLUTIONS
+_ON_A_CPU = Capability.TENSORFLOW | Capability.NEVER_A_GPU | Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM
+_ON_A_GPU = Capability.TENSORFLOW | Capability.GPU | _NCHW
+_PADDED = dict.fromkeys(("RR101", "RR102", "RR105"), "ROCm MIOpen only supports packed input output")
+_NO_ENGINE = {"RR301": "none that is fixed: the engine fails to build, or returns unpadded values"}
+
+TARGETS = (
+    Target("portable", TensorFlow(), Capability.TENSORFLOW),
+    Target("cpu", TensorFlow(tunes_for_cpu=True), _ON_A_CPU),
+    Target("rocm", TensorFlow(), _ON_A_GPU | Capability.MIOPEN, _PADDED),
+    Target("directml", TensorFlow(), _ON_A_GPU),
+    Target("onnxruntime", Onnx(), _NCHW),
+    Target("tensorrt", Onnx(TENSORRT), _NCHW, _NO_ENGINE),
+    Target("litert", Tflite(), Capability.NCHW_BIAS),
+)
+"""The first that reads a format is its default."""
 
 
-EVERY_TARGET = frozenset(Target)
-TENSORFLOW_TARGETS = frozenset({Target.PORTABLE, Target.CPU, Target.ROCM, Target.DIRECTML})
-GPU_TARGETS = frozenset({Target.ROCM, Target.DIRECTML})
-ONNX_TARGETS = frozenset({Target.ONNXRUNTIME, Target.TENSORRT})
+def target_named(name: str) -> Target:
+    for target in TARGETS:
+        if target.name == name:
+            return target
+    raise InputError(f"unknown target {name!r}: choose from {', '.join(map(str, TARGETS))}")
 
 
-class Format(Choice):
-    SAVEDMODEL = "savedmodel"
-    GRAPHDEF = "graphdef"
-    KERAS = "keras"
-    H5 = "h5"
-    ONNX = "onnx"
-    TFLITE = "tflite"
-
-    @property
-    def suffix(self) -> str:
-        return {Format.SAVEDMODEL: "", Format.GRAPHDEF: ".pb"}.get(self, f".{self}")
-
-    @property
-    def targets(self) -> tuple[Target, ...]:
-        """The targets that read this format, the default first."""
-        if self is Format.TFLITE:
-            return (Target.LITERT,)
-        readers = ONNX_TARGETS if self is Format.ONNX else TENSORFLOW_TARGETS
-        return tuple(target for target in Target if target in readers)
-
-    @staticmethod
-    def of_output(path: Path) -> "Format":
-        return next((kind for kind in Format if kind.suffix == path.suffix.lower()), Format.SAVEDMODEL)
-
-
-class GateOrder(Choice):
-    """How the parameter buffer of a cuDNN op is packed."""
-
-    CUDNN = "cudnn"
-    MIOPEN = "miopen"
+def target_for(format: Format, name: str | None = None) -> Target:
+    """Returns the named target, which must read the format, or else the format's default."""
+    readers = [target for target in TARGETS if format in target.backend.formats]
+    if name is not None and target_named(name) not in readers:
+        raise InputError(f"--target {name} does not read the {format} format")
+    return readers[0] if name is None else target_named(name)

@@ -1,1 +1,55 @@
-"""A rewritten model, turned into another format."""
+"""A backend serves one family of runtimes: it says what they cannot take, lowers, writes and opens.
+
+Importing one imports neither TensorFlow nor a runtime, so that `check` can ask it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.formats.reading import Model
+from rnnrewrite.options import ExportOptions, Format, ReadOptions
+from rnnrewrite.recurrence import Cell, Recurrence, Result
+from rnnrewrite.recurrence.lower.plain import lower_to_loop
+from rnnrewrite.runner import Runner
+
+
+class Backend(ABC):
+    formats: ClassVar[tuple[Format, ...]]
+    flags: ClassVar[tuple[str, ...]] = ()
+    """Those that it takes, of the flags that not every backend does."""
+    errors: ClassVar[Mapping[str, str]] = {}
+    """What its runtimes say of a rule's fault, by code, where that is not what TensorFlow says."""
+
+    def obstacle(self, cell: Cell, dtype: int) -> str | None:
+        """Says why a cell has no form of the runtime's own, and so stays a loop."""
+        return None
+
+    @abstractmethod
+    def form_of(self, cell: Cell, dtype: int, features: int | None) -> str:
+        """Names what a recurrence becomes, for the report."""
+
+    def improves(self, loop_attributes: Mapping[str, object]) -> bool:
+        """Whether it has a better form for a loop that its runtime could run as it is."""
+        return False
+
+    def lower(self, recurrence: Recurrence) -> Result:
+        return lower_to_loop(recurrence)
+
+    def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
+        """Whether it writes the model back as the kind of file that it is, not as one frozen signature."""
+        return False
+
+    def write_whole(self, model: Model, path: Path, format: Format, options: ReadOptions) -> list[str]:
+        """Writes a rewritten model that it `keeps_whole`, and returns warnings."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def write(self, frozen: Frozen, path: Path, format: Format, options: ExportOptions) -> None:
+        """Lowers the recurrences that the rules left as markers, and writes the signature."""
+
+    @abstractmethod
+    def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:
+        """Opens each signature of a file on the stock runtime."""

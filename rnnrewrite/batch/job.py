@@ -4,20 +4,19 @@ import hashlib
 import importlib.util
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rnnrewrite import api
 from rnnrewrite.batch.ledger import Receipt
 from rnnrewrite.batch.pool import Pool, shared_pool
 from rnnrewrite.errors import InputError, RnnRewriteError
 from rnnrewrite.formats.destination import data_files
 from rnnrewrite.formats.detect import detect
-from rnnrewrite.results import Outcome
+from rnnrewrite.results import Conversion, Outcome
 from rnnrewrite.version import __version__
 
 _FILE_OPTIONS = ("samples", "weights", "custom_objects")
@@ -25,6 +24,7 @@ _FILE_OPTIONS = ("samples", "weights", "custom_objects")
 
 @dataclass(frozen=True)
 class Job:
+    convert: Callable[..., Conversion]
     source: Path
     output: Path
     options: Mapping[str, Any]
@@ -67,7 +67,7 @@ def _convert_or_skip(job: Job) -> tuple[Outcome, Receipt]:
                 f"{job.output}: exists, and is not known to be the result of this source and these options; "
                 "add --force to replace it"
             )
-    conversion = api.convert(job.source, job.output, **job.options)
+    conversion = job.convert(job.source, job.output, **job.options)
     return Outcome(job.source, job.output, "converted", conversion), Receipt(recipe, _result(job), conversion)
 
 

@@ -2,19 +2,21 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rnnrewrite.batch.job import Job
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import MODEL_SUFFIXES, extent, find_models, is_saved_model, is_searched
-from rnnrewrite.targets import Format
+from rnnrewrite.options import Format
+from rnnrewrite.results import Conversion
 
 _DROPPED_SUFFIXES = {*MODEL_SUFFIXES, ".json", ".onnx", ".tflite"}
 
 
 def plan(
+    convert: Callable[..., Conversion],
     paths: Sequence[Path],
     folder: Path,
     format: Format,
@@ -33,7 +35,7 @@ def plan(
     if not (resume or options["force"]):
         for output in filter(os.path.lexists, outputs.values()):
             raise InputError(f"{output}: already exists; pass --resume to skip what is done, or --force")
-    return [Job(model, output, options, timeout, resume) for model, output in outputs.items()]
+    return [Job(convert, model, output, options, timeout, resume) for model, output in outputs.items()]
 
 
 def _models(paths: Sequence[Path], folder: Path) -> Iterator[tuple[Path, Path]]:

@@ -9,12 +9,12 @@ from rnnrewrite.cli import flags
 from rnnrewrite.cli.running import Command, complain
 from rnnrewrite.errors import InputError, RnnRewriteError
 from rnnrewrite.report import Gate
-from rnnrewrite.targets import Target
+from rnnrewrite.targets import TARGETS
 
 
 @click.command(cls=Command)
 @flags.models
-@click.option("--target", type=flags.one_of(Target), help="The runtime to check for. [default: portable]")
+@click.option("--target", type=flags.one_of(TARGETS), help="The runtime to check for. [default: portable]")
 @click.option(
     "--format",
     type=click.Choice(["text", "json", "sarif", "github"], case_sensitive=False),

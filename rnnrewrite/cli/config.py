@@ -10,8 +10,9 @@ from typing import Any
 
 from rnnrewrite.api import split_names
 from rnnrewrite.errors import InputError
+from rnnrewrite.options import GateOrder
 from rnnrewrite.rules.selection import selected
-from rnnrewrite.targets import GateOrder, Target
+from rnnrewrite.targets import target_named
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -79,7 +80,7 @@ def _parse(table: Any) -> _Config:
             raise InputError(f"{key} must be {'a string' if _KEYS[key] is str else 'a list of strings'}")
     order = table.get("gate-order")
     return _Config(
-        Target.parse(table.get("target", "portable").strip().lower(), "target"),
+        target_named(table.get("target", "portable").strip().lower()).name,
         None if order is None else GateOrder.parse(order.strip().lower(), "gate order"),
         _codes(split_names(table.get("select", ["ALL"])), split_names(table.get("ignore", []))),
     )

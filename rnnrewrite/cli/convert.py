@@ -11,10 +11,10 @@ from rnnrewrite import api
 from rnnrewrite.cli import flags
 from rnnrewrite.cli.running import Command, complain, debugging, isolated
 from rnnrewrite.errors import InputError, RnnRewriteError
-from rnnrewrite.options import VerifyMode
+from rnnrewrite.options import Format, VerifyMode
 from rnnrewrite.report import json, text
 from rnnrewrite.results import Outcome
-from rnnrewrite.targets import Format, Target
+from rnnrewrite.targets import TARGETS
 
 
 @click.command(cls=Command)
@@ -28,7 +28,7 @@ from rnnrewrite.targets import Format, Target
     help="The model to write, or a batch's folder.",
 )
 @click.option(
-    "--target", type=flags.one_of(Target), help="The runtime to write for. [default: by the format]"
+    "--target", type=flags.one_of(TARGETS), help="The runtime to write for. [default: by the format]"
 )
 @flags.force
 @click.option(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rnnrewrite.targets import Choice, GateOrder
+from rnnrewrite.options import GateOrder
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,7 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def one_of(choices: Iterable[Choice]) -> click.Choice[str]:
+def one_of(choices: Iterable[object]) -> click.Choice[str]:
     return click.Choice([str(choice) for choice in choices], case_sensitive=False)
 
 

@@ -7,9 +7,7 @@ from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import Source
 from rnnrewrite.graph.lint import Malformed, lint_module
 from rnnrewrite.graph.module import Module
-from rnnrewrite.graph.prune import serving
 from rnnrewrite.keras.metadata import KerasMetadata
-from rnnrewrite.targets import TENSORFLOW_TARGETS, Target
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -28,12 +26,6 @@ class GraphModel:
     def parts(self) -> list[object]:
         """What rules look at."""
         return [*self.modules, *([self.keras_metadata] if self.keras_metadata else [])]
-
-    def parts_for(self, target: Target) -> list[object]:
-        """What the target would meet. Other runtimes than TensorFlow get the signatures alone."""
-        if target in TENSORFLOW_TARGETS:
-            return self.parts
-        return [serving(module, module.signatures, twins=True) for module in self.modules]
 
     def pick_signature(self, wanted: str | None) -> tuple[Module, str]:
         """For the formats that hold only one."""

@@ -1,5 +1,7 @@
 """Opens any model that can be converted."""
 
+from typing import TypeAlias
+
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats import saved_model, tf1
 from rnnrewrite.formats.detect import Container, Source
@@ -8,8 +10,10 @@ from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.read import opening
 from rnnrewrite.options import ReadOptions
 
+Model: TypeAlias = GraphModel | KerasModel
 
-def read_model(source: Source, options: ReadOptions, *, must_run: bool = True) -> GraphModel | KerasModel:
+
+def read_model(source: Source, options: ReadOptions, *, must_run: bool = True) -> Model:
     """Without `must_run`, the model is only looked at, and no TensorFlow is imported."""
     if source.container is Container.KERAS:
         return opening.read(source.path, options)

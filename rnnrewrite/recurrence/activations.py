@@ -83,6 +83,16 @@ class Activation:
 LINEAR, RELU, SIGMOID, TANH = (Activation(name) for name in ("linear", "relu", "sigmoid", "tanh"))
 
 
+def named(name: str) -> Activation | None:
+    """Returns the activation that Keras calls so, with the slope that Keras 2 gives it."""
+    name = {"swish": "silu", "hard_swish": "hard_silu"}.get(name, name)
+    return (
+        Activation(name, 0.2 if name in ("leaky_relu", "hard_sigmoid") else 0)
+        if name in _DEFINITIONS
+        else None
+    )
+
+
 def _evaluate(value: Expr, x: NDArray[Any]) -> Any:
     if isinstance(value, Operation):
         return POINTWISE_OPS[value.op](*(_evaluate(operand, x) for operand in value.inputs), **value.attrs)

@@ -8,7 +8,7 @@ from typing import Any
 from rnnrewrite.report.findings import is_silent
 from rnnrewrite.rules.registry import RULES
 from rnnrewrite.rules.rule import Rule
-from rnnrewrite.targets import EVERY_TARGET, Target
+from rnnrewrite.targets import TARGETS
 
 BY_CODE = {rule.code: rule for rule in sorted(RULES, key=lambda rule: rule.code)}
 
@@ -42,15 +42,15 @@ def _docstring(rule: Rule[Any]) -> str:
 
 
 def _targets(rule: Rule[Any]) -> str:
-    if rule.targets == EVERY_TARGET:
+    if all(map(rule.concerns, TARGETS)):
         return "all"
-    return ", ".join(f"`{target}`" for target in Target if target in rule.targets)
+    return ", ".join(f"`{target}`" for target in TARGETS if rule.concerns(target))
 
 
 def _errors(rule: Rule[Any]) -> Iterator[str]:
     targets = defaultdict(list)
-    for target in Target:
-        if target in rule.targets:
+    for target in TARGETS:
+        if rule.concerns(target):
             targets[rule.error_for(target)].append(f"`{target}`")
     for error, names in targets.items():
         heading = "Error" if len(targets) == 1 else f"Error on {', '.join(names)}"

@@ -7,6 +7,7 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import Kind, Lifted, NotLiftable
 from rnnrewrite.recurrence.lift.cudnn import UnknownSizes, lift_cudnn
 from rnnrewrite.recurrence.lift.cudnn_node import BACKWARD_OPS, FORWARD_OPS, directions_of, kind_of
@@ -14,7 +15,7 @@ from rnnrewrite.recurrence.lift.cudnn_weights import detect_gate_order
 from rnnrewrite.recurrence.lift.guards import Recovered, recovered_masks
 from rnnrewrite.rules.rewiring import lower_in_place, remedy
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import GateOrder, Target
+from rnnrewrite.targets import Capability, Target
 
 _ORDER_NAMES = {GateOrder.CUDNN: "cuDNN's", GateOrder.MIOPEN: "MIOpen's"}
 _TRAINING = "cuDNN's gradient needs state that only cuDNN has. Export the model without its training step"
@@ -47,16 +48,10 @@ class CudnnOp(Rule[Module]):
     name = "cudnn-op"
     subject = Module
     error = "No OpKernel was registered to support Op 'CudnnRNNV3'"
-    error_on = {
-        Target.ROCM: "ROCm MIOpen only supports packed input output",
-        Target.ONNXRUNTIME: "Tensorflow op [CudnnRNNV3] is not supported",
-        Target.TENSORRT: "Tensorflow op [CudnnRNNV3] is not supported",
-        Target.LITERT: "'tf.CudnnRNNV3' op is neither a custom op nor a flex op",
-    }
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
         masks = cache(recovered_masks)
-        on_rocm = settings.target is Target.ROCM
+        on_rocm = settings.target.has(Capability.MIOPEN)
         found = [
             place for place in module.find(*FORWARD_OPS) if not (on_rocm and runs_on_rocm(*place, settings))
         ]
@@ -71,7 +66,7 @@ class CudnnOp(Rule[Module]):
             yield Fault(layer_of(graph, node, graph.inputs(node)[3]), f"uses {node.op}", _TRAINING)
 
     def _error(self, node: Node, target: Target) -> str:
-        if target is Target.ROCM and node.op != "CudnnRNNV3":
+        if target.has(Capability.MIOPEN) and node.op != "CudnnRNNV3":
             return "none: MIOpen reads the gates in another order, and answers wrongly"
         return self.error_for(target).replace("CudnnRNNV3", node.op)
 

@@ -8,12 +8,13 @@ from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import Node
+from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.cudnn_node import FORWARD_OPS, PARAMS_OPS, Layout
 from rnnrewrite.recurrence.lift.cudnn_weights import Buffer
 from rnnrewrite.rules.cudnn_op import runs_on_rocm
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import GateOrder, Target
+from rnnrewrite.targets import Capability
 
 
 class CudnnParamsOp(Rule[Module]):
@@ -34,7 +35,7 @@ class CudnnParamsOp(Rule[Module]):
     error = "No OpKernel was registered to support Op 'CudnnRNNCanonicalToParams'"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
-        kept = settings.target is Target.ROCM and settings.gate_order is GateOrder.MIOPEN
+        kept = settings.target.has(Capability.MIOPEN) and settings.gate_order is GateOrder.MIOPEN
         if kept and all(runs_on_rocm(*place, settings) for place in module.find(*FORWARD_OPS)):
             return
         for graph, node in module.find(*PARAMS_OPS):

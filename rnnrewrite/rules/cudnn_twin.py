@@ -8,8 +8,8 @@ from rnnrewrite.graph.module import Module, function_references
 from rnnrewrite.graph.values import Node
 from rnnrewrite.recurrence.lift.cudnn_node import FORWARD_OPS
 from rnnrewrite.rules.cudnn_op import runs_on_rocm
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import Target
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability
 
 
 class CudnnTwin(Rule[Module]):
@@ -31,7 +31,6 @@ class CudnnTwin(Rule[Module]):
     name = "cudnn-twin"
     subject = Module
     error = "No OpKernel was registered to support Op 'CudnnRNN'"
-    error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
         families: dict[str, list[Graph]] = defaultdict(list)
@@ -43,16 +42,16 @@ class CudnnTwin(Rule[Module]):
             inside = module.reachable(twin.name for twin in twins)
             calls = [(graph, node) for graph in inside for node in graph.find(*FORWARD_OPS)]
             if not calls or (
-                settings.target is Target.ROCM and all(runs_on_rocm(*at, settings) for at in calls)
+                settings.target.has(Capability.MIOPEN) and all(runs_on_rocm(*at, settings) for at in calls)
             ):
                 continue
+            is_called = any(module.callers[twin.name] for twin in twins)
             yield Fault(
                 _layer(family) or layer_of(*calls[0]),
                 f"has a twin that uses {calls[0][1].op}",
                 "the twin is removed",
                 partial(_separate, module, family, twins),
-                harmless=settings.target is Target.CPU
-                and not any(module.callers[twin.name] for twin in twins),
+                Severity.fatal_unless(settings.target.has(Capability.NEVER_A_GPU) and not is_called),
             )
 
 

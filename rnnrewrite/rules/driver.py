@@ -4,16 +4,21 @@ structural check after each. Unlike in Grappler, a pass that fails stops the run
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from rnnrewrite.errors import InternalError, RefusedError, RnnRewriteError
+from rnnrewrite.formats.reading import Model
 from rnnrewrite.graph.lint import lint
 from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.prune import serving
 from rnnrewrite.graph.transposes import cancel_transposes
+from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.results import Finding
 from rnnrewrite.rules.registry import RULES
-from rnnrewrite.rules.rule import Fault, Rule, Settings
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability, Target
 
 _MAX_ROUNDS = 3
 
@@ -26,7 +31,7 @@ class Journal:
     _warnings: dict[str, None] = field(default_factory=dict)
 
     def record(self, rule: Rule[Any], fault: Fault, settings: Settings) -> None:
-        fixable = fault.fix is not None or fault.fixed_on_export
+        fixable = fault.fix is not None or fault.severity is Severity.FIXED_ON_EXPORT
         if (rule.code, fault.layer) not in self._findings or not fixable:
             error = fault.error or rule.error_for(settings.target)
             finding = Finding(rule.code, rule.name, fault.layer, fault.problem, error, fixable, fault.remedy)
@@ -45,16 +50,25 @@ class Journal:
         return tuple(self._warnings)
 
 
+def parts_met_by(target: Target, model: Model) -> list[object]:
+    """Lists what a target would meet of a model. Other runtimes than TensorFlow get the signatures alone."""
+    if isinstance(model, KerasModel):
+        return [model]
+    if target.has(Capability.TENSORFLOW):
+        return model.parts
+    return [serving(module, module.signatures, twins=True) for module in model.modules]
+
+
 def examine(
     parts: Sequence[object], settings: Settings, rules: Sequence[Rule[Any]] = RULES
 ) -> tuple[Finding, ...]:
     journal = Journal()
     for rule in rules:
         for part in parts:
-            if isinstance(part, rule.subject) and settings.target in rule.targets:
+            if isinstance(part, rule.subject) and rule.concerns(settings.target):
                 with _blamed(rule):
                     for fault in rule.find(part, settings):
-                        if not fault.harmless:
+                        if fault.severity is not Severity.HARMLESS:
                             journal.record(rule, fault, settings)
     return journal.findings
 
@@ -62,8 +76,11 @@ def examine(
 def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> None:
     """Edits the parts in place."""
     for _ in range(_MAX_ROUNDS):
-        passes = [(rule, part) for rule in RULES for part in parts if rule.applies(part, settings)]
-        if not [rule for rule, part in passes if _run_pass(rule, part, settings, journal)]:
+        changed = False
+        for rule, part in product(RULES, parts):
+            if rule.applies(part, settings):
+                changed |= _run_pass(rule, part, settings, journal)
+        if not changed:
             return
     raise InternalError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
 
@@ -71,7 +88,7 @@ def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> No
 def _run_pass(rule: Rule[Any], part: object, settings: Settings, journal: Journal) -> bool:
     with _blamed(rule):
         faults = list(rule.find(part, settings))
-        refusals = [fault for fault in faults if not (fault.fix or fault.fixed_on_export or fault.tolerable)]
+        refusals = [fault for fault in faults if fault.severity is Severity.FATAL and not fault.fix]
         if refusals:
             reasons = {
                 fault.layer: f"{rule.code} {fault.layer} {fault.problem}: {fault.remedy}"

@@ -2,8 +2,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from rnnrewrite.graph.module import Module
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS, Target
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability
 
 
 class GpuPin(Rule[Module]):
@@ -20,7 +20,7 @@ class GpuPin(Rule[Module]):
     code = "RR106"
     name = "gpu-pin"
     subject = Module
-    targets = EVERY_TARGET - GPU_TARGETS
+    spared_by = Capability.GPU
     error = "Cannot assign a device for operation ...: was explicitly assigned to /device:GPU:0"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
@@ -34,7 +34,7 @@ class GpuPin(Rule[Module]):
                     holder.device = ""
 
             devices = ", ".join(sorted({holder.device for holder in pinned}))
-            harmless = settings.target not in (Target.PORTABLE, Target.CPU)
+            severity = Severity.fatal_unless(not settings.target.has(Capability.TENSORFLOW))
             yield Fault(
-                "(model)", f"has nodes pinned to {devices}", "the pins are removed", unpin, harmless=harmless
+                "(model)", f"has nodes pinned to {devices}", "the pins are removed", unpin, severity=severity
             )

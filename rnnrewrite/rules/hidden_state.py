@@ -4,8 +4,8 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import FLOAT_TYPES, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, TENSORFLOW_TARGETS
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability
 
 
 class HiddenState(Rule[Module]):
@@ -23,7 +23,7 @@ class HiddenState(Rule[Module]):
     code = "RR401"
     name = "hidden-state"
     subject = Module
-    targets = EVERY_TARGET - TENSORFLOW_TARGETS
+    spared_by = Capability.TENSORFLOW
     error = "none: the layer forgets its state between calls"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
@@ -34,5 +34,8 @@ class HiddenState(Rule[Module]):
             if node.op in ASSIGNMENTS and attribute(node, "dtype", attribute(node, "T")) in FLOAT_TYPES:
                 layer = layer_of(graph, node, graph.inputs(node)[0])
                 yield Fault(
-                    layer, "is stateful", "its state becomes an input and an output", fixed_on_export=True
+                    layer,
+                    "is stateful",
+                    "its state becomes an input and an output",
+                    severity=Severity.FIXED_ON_EXPORT,
                 )

@@ -5,7 +5,7 @@ from rnnrewrite.keras.metadata import KerasMetadata
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.passes.layout import emits_nchw, nchw_layers, to_channels_last
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS
+from rnnrewrite.targets import Capability
 
 _PROBLEM = "Keras builds it with channels-first ops"
 
@@ -34,7 +34,7 @@ class KerasChannelsFirst(Rule[KerasModel | KerasMetadata]):
     code = "RR202"
     name = "keras-channels-first"
     subject = (KerasModel, KerasMetadata)
-    targets = EVERY_TARGET - GPU_TARGETS
+    spared_by = Capability.GPU
     error = "The Conv2D op currently only supports the NHWC tensor format on the CPU"
 
     def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:

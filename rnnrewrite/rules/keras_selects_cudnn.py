@@ -6,7 +6,7 @@ from rnnrewrite.keras.metadata import KerasMetadata
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.passes.cells import make_generic, selects_cudnn
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, Target
+from rnnrewrite.targets import Capability
 
 
 class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
@@ -32,12 +32,11 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
     code = "RR105"
     name = "keras-selects-cudnn"
     subject = (KerasModel, KerasMetadata)
-    targets = EVERY_TARGET - {Target.CPU}
+    spared_by = Capability.NEVER_A_GPU
     error = "No OpKernel was registered to support Op 'CudnnRNN'"
-    error_on = {Target.ROCM: "ROCm MIOpen only supports packed input output"}
 
     def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:
-        on_rocm = settings.target is Target.ROCM
+        on_rocm = settings.target.has(Capability.MIOPEN)
         if isinstance(subject, KerasMetadata):
             for record in subject.records() if not on_rocm or subject.may_mask() else ():
                 if selects_cudnn(record.kind, record.config):

@@ -6,7 +6,7 @@ from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import Node
 from rnnrewrite.recurrence.lift.guards import guards, recovered_masks
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, TENSORFLOW_TARGETS
+from rnnrewrite.targets import Capability
 
 
 class LostGuard(Rule[Module]):
@@ -24,7 +24,7 @@ class LostGuard(Rule[Module]):
     code = "RR303"
     name = "lost-guard"
     subject = Module
-    targets = EVERY_TARGET - TENSORFLOW_TARGETS
+    spared_by = Capability.TENSORFLOW
     error = "none: a batch that is not right-padded gets wrong answers"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:

@@ -9,8 +9,8 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import INT32, Node, attribute
 from rnnrewrite.rules.nchw_op import channels_first_nodes, to_first, to_last
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import GPU_TARGETS, Target
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability
 
 
 class NchwBiasAdd(Rule[Module]):
@@ -38,21 +38,21 @@ class NchwBiasAdd(Rule[Module]):
                 continue
             shape = graph.shape(graph.inputs(node)[0])
             rank = None if shape is None else len(shape)
-            runs = rank != 2 and settings.target is not Target.PORTABLE
+            runs = rank != 2 and settings.target.has(Capability.NCHW_BIAS)
             # An op that runs is moved only to keep in step with neighbours that must move.
-            if runs and (settings.target in GPU_TARGETS or not _has_failing_neighbour(graph, settings)):
+            if runs and (settings.target.has(Capability.GPU) or not _has_failing_neighbour(graph, settings)):
                 continue
             yield Fault(
                 layer_of(graph, node, *graph.inputs(node)[1:]),
                 f"uses {node.op} in NCHW at " + ("an unknown rank" if rank is None else f"rank {rank}"),
                 "is relabelled NHWC" if rank == 2 else "becomes channels-last",
                 partial(_fix, graph, node, rank),
-                harmless=runs,
+                severity=Severity.fatal_unless(runs),
             )
 
 
 def _has_failing_neighbour(graph: Graph, settings: Settings) -> bool:
-    return settings.target is not Target.CPU or bool(channels_first_nodes(graph))
+    return not settings.target.has(Capability.TENSORFLOW) or bool(channels_first_nodes(graph))
 
 
 def _fix(graph: Graph, node: Node, rank: int | None) -> None:

@@ -11,8 +11,8 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.values import Node, attribute
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import EVERY_TARGET, GPU_TARGETS, ONNX_TARGETS, Target
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability, Target
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class NchwOp(Rule[Module]):
     code = "RR203"
     name = "nchw-op"
     subject = Module
-    targets = EVERY_TARGET - GPU_TARGETS
+    spared_by = Capability.GPU
     error = "The Conv2D op currently only supports the NHWC tensor format on the CPU"
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
@@ -72,8 +72,14 @@ def _fault(graph: Graph, node: Node, target: Target) -> Fault:
     layer, problem = layer_of(graph, node, *graph.inputs(node)[1:2]), f"uses {node.op} in {layout}"
     if node.op not in _ROLES or layout not in _LAST:
         return Fault(layer, problem, "no channels-last form of it is known; export it channels-last")
-    runs = target in ONNX_TARGETS or (target is Target.CPU and node.op.startswith("FusedBatchNorm"))
-    return Fault(layer, problem, "becomes channels-last", partial(_fix, graph, node), harmless=runs)
+    runs = target.has(Capability.NCHW_BATCH_NORM if "BatchNorm" in node.op else Capability.NCHW_CONVOLUTIONS)
+    return Fault(
+        layer,
+        problem,
+        "becomes channels-last",
+        partial(_fix, graph, node),
+        severity=Severity.fatal_unless(runs),
+    )
 
 
 def channels_first_nodes(graph: Graph) -> list[Node]:

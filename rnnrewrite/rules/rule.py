@@ -3,22 +3,39 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import ClassVar, Generic, TypeVar
 
-from rnnrewrite.targets import EVERY_TARGET, GateOrder, Target
+from rnnrewrite.options import GateOrder
+from rnnrewrite.targets import TARGETS, Capability, Target
 
 Subject = TypeVar("Subject")
 
 
 @dataclass(frozen=True)
 class Settings:
-    target: Target = Target.PORTABLE
+    target: Target = TARGETS[0]
     gate_order: GateOrder | None = None
     """The user's word, for the ops whose graph does not tell."""
     defer_lowering: bool = False
     """Leave every recurrence as a marker node, for an exporter to lower."""
     expose_state: bool = False
     """Lift every loop that can be lifted, whatever the target."""
+
+
+class Severity(Enum):
+    FATAL = auto()
+    """The target fails, or answers wrongly. Without a fix, the model is refused."""
+    FIXED_ON_EXPORT = auto()
+    """Writing the target's format is the fix."""
+    TOLERABLE = auto()
+    """The model is still right if this stays, so the lack of a fix does not stop a conversion."""
+    HARMLESS = auto()
+    """The target would run this as it is. `check` passes over it; `convert` still improves it."""
+
+    @staticmethod
+    def fatal_unless(runs: bool) -> "Severity":
+        return Severity.HARMLESS if runs else Severity.FATAL
 
 
 @dataclass(frozen=True)
@@ -30,13 +47,8 @@ class Fault:
     remedy: str
     """What the fix does. Without a fix: why not, and a way forward."""
     fix: Callable[[], None] | None = None
-    tolerable: bool = False
-    """The model is still right if this stays, so the lack of a fix does not stop a conversion."""
+    severity: Severity = Severity.FATAL
     warnings: tuple[str, ...] = ()
-    harmless: bool = False
-    """The target would run this as it is. `check` passes over it; `convert` still improves it."""
-    fixed_on_export: bool = False
-    """Writing the target's format is the fix."""
     error: str | None = None
     """What the target says, if the rule's message is not exact."""
 
@@ -48,19 +60,20 @@ class Rule(ABC, Generic[Subject]):
     name: ClassVar[str]
     subject: ClassVar[type | tuple[type, ...]]
     """The kinds of model part that `find` reads."""
-    targets: ClassVar[frozenset[Target]] = EVERY_TARGET
-    """Where this is a fault."""
+    spared_by: ClassVar[Capability] = Capability.NONE
+    """On a target that has this, it is no fault."""
     error: ClassVar[str]
     """The message that users meet, and search for."""
-    error_on: ClassVar[dict[Target, str]] = {}
-    """Targets that say something else."""
+
+    def concerns(self, target: Target) -> bool:
+        return not target.has(self.spared_by)
 
     def error_for(self, target: Target) -> str:
-        return self.error_on.get(target, self.error)
+        return {**target.backend.errors, **target.errors}.get(self.code, self.error)
 
     def applies(self, part: object, settings: Settings) -> bool:
         """Whether `convert` runs the rule on this part of a model."""
-        return isinstance(part, self.subject) and settings.target in self.targets
+        return isinstance(part, self.subject) and self.concerns(settings.target)
 
     @abstractmethod
     def find(self, subject: Subject, settings: Settings, /) -> Iterator[Fault]:

@@ -13,7 +13,6 @@ from rnnrewrite.recurrence import fit_mask
 from rnnrewrite.recurrence.lift.masks import mask_origins, sequence_mask_limit
 from rnnrewrite.recurrence.lift.stepping import Sequence, Stepping
 from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import ONNX_TARGETS
 
 
 class UnfittedMask(Rule[Module]):
@@ -36,7 +35,6 @@ class UnfittedMask(Rule[Module]):
     name = "unfitted-mask"
     subject = Module
     error = "Trying to access element 4 in a list with 4 elements"
-    error_on = dict.fromkeys(ONNX_TARGETS, "indices element out of data bounds")
 
     def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
         tracers = InputTracer(), InputTracer(_changes_length)

@@ -1,18 +1,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rnnrewrite.backends.onnx.lowering import why_not_native
-from rnnrewrite.backends.tensorflow.cpu import TUNED
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.keras.model import KerasModel
-from rnnrewrite.keras.passes.cells import recurrent_layers
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.loop import lift_loop
 from rnnrewrite.recurrence.lift.stepping import Stepping
+from rnnrewrite.rules.keras_loops import recurrent_layers
 from rnnrewrite.rules.rewiring import lower_in_place, remedy
-from rnnrewrite.rules.rule import Fault, Rule, Settings
-from rnnrewrite.targets import ONNX_TARGETS, Target
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
+from rnnrewrite.targets import Capability
 
 _PROBLEM = "is a generic loop"
 _DATAFLOW = "convert the model that this was frozen from, or freeze it with lower_control_flow=False"
@@ -36,36 +34,34 @@ class UnfusedLoop(Rule[Module | KerasModel]):
     code = "RR301"
     name = "unfused-loop"
     subject = (Module, KerasModel)
-    targets = ONNX_TARGETS | {Target.LITERT}
+    spared_by = Capability.TENSORFLOW
     error = "none: the Loop runs, but is several times slower than the native op"
-    error_on = {
-        Target.TENSORRT: "none that is fixed: the engine fails to build, or returns unpadded values",
-        Target.LITERT: "Lowering tensor list ops is failed. Please consider using Select TF ops",
-    }
 
     def applies(self, part: object, settings: Settings) -> bool:
         # A Keras model's loops are met once it is traced.
-        wanted = settings.target in self.targets or settings.target is Target.CPU or settings.expose_state
+        wanted = (
+            self.concerns(settings.target) or settings.target.backend.improves({}) or settings.expose_state
+        )
         return isinstance(part, Module) and wanted
 
     def find(self, subject: Module | KerasModel, settings: Settings) -> Iterator[Fault]:
         if isinstance(subject, Module):
-            if subject.has_dataflow_loops and settings.target in self.targets:
+            if subject.has_dataflow_loops and self.concerns(settings.target):
                 for node in subject.top.find("TensorListGetItem"):
                     yield Fault(layer_of(subject.top, node), "is a loop of Switch and Merge nodes", _DATAFLOW)
             steppings = [Stepping.of(graph, node) for graph, node in subject.find(*LOOPS)]
             faults = [_fault(stepping, settings) for stepping in steppings if stepping.looks_recurrent()]
-            yield from (
-                fault for fault in faults if fault and (fault.fix or settings.target is not Target.CPU)
-            )
+            yield from (fault for fault in faults if fault and (fault.fix or self.concerns(settings.target)))
         else:
-            for layer, reason in recurrent_layers(subject):
-                native = Fault(layer, _PROBLEM, "becomes the target's own form", fixed_on_export=True)
+            for layer, reason in recurrent_layers(subject, settings.target.backend):
+                native = Fault(
+                    layer, _PROBLEM, "becomes the target's own form", severity=Severity.FIXED_ON_EXPORT
+                )
                 yield _stays(layer, reason) if reason else native
 
 
 def _stays(layer: str, reason: str) -> Fault:
-    return Fault(layer, _PROBLEM, f"stays a loop: {reason}", tolerable=True)
+    return Fault(layer, _PROBLEM, f"stays a loop: {reason}", severity=Severity.TOLERABLE)
 
 
 def _fault(stepping: Stepping, settings: Settings) -> Fault | None:
@@ -77,9 +73,9 @@ def _fault(stepping: Stepping, settings: Settings) -> Fault | None:
             return Fault(layer, _PROBLEM, f"its state cannot be exposed, since {reason}")
         return _stays(layer, str(reason))
     if not settings.expose_state:
-        if target in ONNX_TARGETS and (obstacle := why_not_native(lifted.cell, lifted.dtype, target)):
+        if obstacle := target.backend.obstacle(lifted.cell, lifted.dtype):
             return _stays(layer, obstacle)
-        if target is Target.CPU and TUNED in stepping.node.attr:
+        if target.has(Capability.TENSORFLOW) and not target.backend.improves(stepping.node.attr):
             return None
     fix = partial(lower_in_place, stepping.graph, stepping.node, lifted, settings)
     return Fault(layer, _PROBLEM, remedy(lifted, target), fix)

@@ -1,17 +1,15 @@
-"""Runs the signatures of a SavedModel, a frozen graph or a checkpoint."""
+"""Opens a SavedModel, a frozen graph or a checkpoint as the source of a comparison."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rnnrewrite.errors import RnnRewriteError, brief
-from rnnrewrite.formats.checkpoint import require_restorable
+from rnnrewrite.backends.tensorflow.running import fetch, loading, trusted
 from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import GraphModel
-from rnnrewrite.formats.session import open_session, outside_effect, variable_values
+from rnnrewrite.formats.session import open_session, variable_values
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import serving
@@ -19,7 +17,7 @@ from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import FLOAT_TYPES, Node, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 from rnnrewrite.options import ReadOptions
-from rnnrewrite.runner import Arrays, CannotLoad, CannotRun, Runner
+from rnnrewrite.runner import CannotRun
 from rnnrewrite.verification.inputs.of_graphs import input_specs, precision
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.stand_ins import StandIns
@@ -29,11 +27,11 @@ def open_reference(
     model: GraphModel, module: Module, keys: list[str], options: ReadOptions
 ) -> dict[str, Reference]:
     """Opens signatures on the CPU, with NumPy standing in for the ops that it lacks."""
-    module = _trusted(serving(module, keys), options)
+    module = trusted(serving(module, keys), options)
     specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
     ops = {key: frozenset(node.op for _, node in _behind(module, [key])) for key in keys}
     caveats, written = _shared_with_conversion(model, module), _written_variables(module, keys)
-    with _loading():
+    with loading():
         stand_ins = StandIns(module, options.gate_order)
         session = open_session(model, module)
         session.stand_ins = stand_ins  # The session calls its functions.
@@ -42,7 +40,7 @@ def open_reference(
     return {
         key: Reference(
             specs[key],
-            partial(_fetch, session, module, key),
+            partial(fetch, session, module, key),
             coarsest,
             ops[key],
             stand_ins.probes[key],
@@ -51,27 +49,6 @@ def open_reference(
         )
         for key in keys
     }
-
-
-def open_as_saved(
-    model: GraphModel, module: Module, keys: list[str], options: ReadOptions, *, any_device: bool = False
-) -> dict[str, Runner]:
-    """Opens signatures with TensorFlow's own loader and kernels."""
-    import tensorflow as tf
-
-    _trusted(module, options)
-    specs = {key: input_specs(model, module, key) for key in keys}
-    with _loading():
-        if model.source.container is not Container.SAVED_MODEL or (
-            any_device and not module.has_object_graph
-        ):
-            session = open_session(model, module, any_device=any_device)
-            return {key: Runner(specs[key], partial(_fetch, session, module, key)) for key in keys}
-        require_restorable(model.checkpoint)
-        device = None if any_device else "CPU"
-        with tf.device(device):
-            loaded = tf.saved_model.load(str(model.source.path), list(module.meta_graph.meta_info_def.tags))
-    return {key: Runner(specs[key], partial(_call, loaded, key, device)) for key in keys}
 
 
 def gpu_only_op(module: Module, keys: list[str]) -> str | None:
@@ -128,40 +105,6 @@ def _snapshots(session: Any, variables: list[Node]) -> Callable[[], Callable[[],
                 reads.append(variable)
                 writes.append(tf.raw_ops.Assign(ref=variable, value=slots[-1], validate_shape=False))
     return lambda: partial(session.run, writes, dict(zip(slots, map(np.array, session.run(reads)))))
-
-
-def _trusted(module: Module, options: ReadOptions) -> Module:
-    if not options.trust and (effect := outside_effect(module)):
-        raise CannotRun(f"{effect}; pass --trust to run it")
-    return module
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    try:
-        yield
-    except (RnnRewriteError, CannotRun):
-        raise
-    except Exception as error:
-        # A custom op is missing from this host, not from the model.
-        kind = CannotRun if "Op type not registered" in str(error) else CannotLoad
-        raise kind(f"TensorFlow cannot load it: {brief(error)}") from error
-
-
-def _fetch(session: Any, module: Module, key: str, feed: Arrays) -> Arrays:
-    signature = module.signatures[key]
-    feeds = {f"{tensor.node}:{tensor.slot}": feed[name] for name, tensor in signature.inputs.items()}
-    fetches = {name: f"{tensor.node}:{tensor.slot}" for name, tensor in signature.outputs.items()}
-    outputs, _ = session.run([fetches, module.state_updates], feeds)
-    return {name: np.array(value) for name, value in outputs.items()}
-
-
-def _call(loaded: Any, key: str, device: str | None, feed: Arrays) -> Arrays:
-    import tensorflow as tf
-
-    with tf.device(device):
-        outputs = loaded.signatures[key](**{name: tf.constant(value) for name, value in feed.items()})
-    return {name: np.asarray(outputs[name].numpy()) for name in sorted(outputs)}
 
 
 def _require_finite_weights(module: Module, session: Any) -> None:

@@ -62,7 +62,7 @@ class _Verifier:
         self._require_samples_fit(references)
         return _all_of({key: partial(self._signature, key, *pair) for key, pair in pairs.items()})
 
-    def _open_result(self) -> dict[str, Runner]:
+    def _open_result(self) -> Mapping[str, Runner]:
         try:
             return self.result.open_result()
         except CannotLoad as reason:

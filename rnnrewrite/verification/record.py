@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+from rnnrewrite.backends.tensorflow.running import open_saved
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.runner import CannotRun
-from rnnrewrite.verification.graph_runner import open_as_saved
+from rnnrewrite.verification.inputs.of_graphs import input_specs
 from rnnrewrite.verification.inputs.sample_file import Sample, SampleFile, read_samples, write_samples
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.side import Side
@@ -34,8 +35,8 @@ def record(
             else:
                 graphs = read_graphs(source, options)
                 module, key = graphs.pick_signature(signature)
-                saved = open_as_saved(graphs, module, [key], options, any_device=True)[key]
-                runner = Reference(saved.inputs, saved.run)
+                saved = open_saved(graphs, module, [key], options, any_device=True)[key]
+                runner = Reference(input_specs(graphs, module, key), saved.run)
                 device = _device()
             if given is not None and not given.fits(given.signature, runner.inputs):
                 raise InputError(f"{given.path}: the model takes {list(runner.inputs)}")

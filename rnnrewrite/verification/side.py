@@ -1,23 +1,23 @@
 """Opens either model of a comparison, whatever its format."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rnnrewrite.backends.onnx.running import open_onnx
-from rnnrewrite.backends.tflite.running import open_tflite
+from rnnrewrite.backends.tensorflow.running import signatures_of
 from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel
 from rnnrewrite.formats.reading import read_graphs
-from rnnrewrite.graph.module import Module
-from rnnrewrite.options import ReadOptions
+from rnnrewrite.options import Format, ReadOptions
 from rnnrewrite.runner import CannotRun, Runner
-from rnnrewrite.verification.graph_runner import gpu_only_op, open_as_saved, open_reference
+from rnnrewrite.targets import Capability, Target, target_for
+from rnnrewrite.verification.graph_runner import gpu_only_op, open_reference
 from rnnrewrite.verification.keras_runner import open_keras, open_keras_as_saved, save_exposing_layers
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.layers import exposing_layers
 from rnnrewrite.verification.states import Streaming
 
+_EXPORTS = {Container.ONNX: Format.ONNX, Container.TFLITE: Format.TFLITE}
 _OPAQUE = "the source is no TensorFlow model, so its layers could not be disturbed one by one"
 
 
@@ -31,8 +31,8 @@ class Side:
     """Only this one. By default, all."""
     streaming: Streaming | None = None
     """None where only the file is known."""
-    for_gpu: bool = False
-    """It is a result for a GPU, which may keep ops that this host lacks."""
+    target: Target | None = None
+    """What a result was made for, where that is known."""
     exposes_layers: bool = False
     """The signature also gives the outputs of its recurrent layers."""
 
@@ -60,42 +60,28 @@ class Side:
         """Opens it as its writer meant it, on the CPU."""
         if self.is_keras:
             return {DEFAULT_SIGNATURE: open_keras(self.path, self.read, fit_masks=fit_masks)}
-        if (runner := self._open_exported()) is not None:
-            return {DEFAULT_SIGNATURE: Reference(runner.inputs, runner.run, caveats=(_OPAQUE,))}
+        if format := _EXPORTS.get(detect(self.path).container):
+            runners = target_for(format).backend.open(self.path, self.read).items()
+            return {key: Reference(runner.inputs, runner.run, caveats=(_OPAQUE,)) for key, runner in runners}
+        model = self.read_graphs()
         return {
             tags + key: reference
-            for tags, model, module, keys in self._graphs()
+            for tags, module, keys in signatures_of(model, self.signature)
             for key, reference in open_reference(model, module, keys, self.read).items()
         }
 
-    def open_result(self) -> dict[str, Runner]:
+    def open_result(self) -> Mapping[str, Runner]:
         """Opens it on its stock runtime. Only a result for a GPU may get stand-ins, as a `Reference`."""
+        format = _EXPORTS.get(detect(self.path).container)
+        target = self.target or target_for(format or Format.SAVEDMODEL)
+        for_gpu = target.has(Capability.GPU)
         if self.is_keras:
-            return {DEFAULT_SIGNATURE: open_keras_as_saved(self.path, self.read, for_gpu=self.for_gpu)}
-        if (runner := self._open_exported()) is not None:
-            return {DEFAULT_SIGNATURE: runner}
-        runners: dict[str, Runner] = {}
-        for tags, model, module, keys in self._graphs():
-            lacking = gpu_only_op(module, keys)
-            if lacking and not self.for_gpu:
-                raise CannotRun(f"the result holds the op {lacking}, which its runtime cannot run on a CPU")
-            opener = open_reference if lacking else open_as_saved
-            runners |= {tags + key: runner for key, runner in opener(model, module, keys, self.read).items()}
-        return runners
-
-    def _open_exported(self) -> Runner | None:
-        source = detect(self.path)
-        opener = {Container.ONNX: open_onnx, Container.TFLITE: open_tflite}.get(source.container)
-        return opener(source.path) if opener else None
-
-    def _graphs(self) -> Iterator[tuple[str, GraphModel, Module, list[str]]]:
-        model = self.read_graphs()
-        wanted = [(module, list(module.signatures)) for module in model.modules]
-        if self.signature is not None:
-            module, key = model.pick_signature(self.signature)
-            wanted = [(module, [key])]
-        if not any(keys for _, keys in wanted):
-            raise CannotRun("it has no signature")
-        for module, keys in wanted:
-            tags = ",".join(module.meta_graph.meta_info_def.tags) + "/" if len(wanted) > 1 else ""
-            yield tags, model, module, keys
+            return {DEFAULT_SIGNATURE: open_keras_as_saved(self.path, self.read, for_gpu=for_gpu)}
+        for module in () if format else self.read_graphs().modules:
+            if lacking := gpu_only_op(module, list(module.signatures)):
+                if not for_gpu:
+                    raise CannotRun(
+                        f"the result holds the op {lacking}, which its runtime cannot run on a CPU"
+                    )
+                return self.open_source()
+        return target.backend.open(self.path, self.read)

@@ -10,6 +10,7 @@ import tf_keras
 
 import rnnrewrite
 from fixtures.make import export, randomised
+from rnnrewrite import targets
 from tests.support import FIXTURES, ROOT, nodes_of, ops_of
 
 TARGETS = ["portable", "cpu", "rocm", "directml", "onnxruntime", "tensorrt", "litert"]
@@ -124,4 +125,6 @@ def test_the_documented_table_agrees_with_the_rules():
     page = (ROOT / "docs/targets.md").read_text("utf-8")
     rows = {line[3:8]: line.split("|")[2:-1] for line in page.splitlines() if line.startswith("| [RR")}
     documented = {code: {t for t, cell in zip(TARGETS, row) if cell.strip()} for code, row in rows.items()}
-    assert documented == {rule.code: set(rule.targets) for rule in RULES}
+    assert documented == {
+        rule.code: {each.name for each in targets.TARGETS if rule.concerns(each)} for rule in RULES
+    }

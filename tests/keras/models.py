@@ -15,10 +15,9 @@ import tf_keras
 
 from rnnrewrite.keras.read.opening import read
 from rnnrewrite.keras.write.saving import write
-from rnnrewrite.options import ReadOptions
+from rnnrewrite.options import Format, ReadOptions
 from rnnrewrite.rules.driver import Journal, rewrite
 from rnnrewrite.rules.rule import Settings
-from rnnrewrite.targets import Format
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "keras"
 OLD_FILES = sorted(path for path in FIXTURES.iterdir() if path.suffix in (".h5", ".keras"))

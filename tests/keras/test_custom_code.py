@@ -10,8 +10,7 @@ from rnnrewrite.keras.code.trust import embedded_code
 from rnnrewrite.keras.model import Release
 from rnnrewrite.keras.passes import cells
 from rnnrewrite.keras.write.saving import write
-from rnnrewrite.options import ReadOptions
-from rnnrewrite.targets import Format
+from rnnrewrite.options import Format, ReadOptions
 from tests.keras.models import (
     FRAMES,
     SUFFIX,

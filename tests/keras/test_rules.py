@@ -8,11 +8,12 @@ import tensorflow as tf
 import tf_keras
 
 import rnnrewrite
+from rnnrewrite.backends.onnx import Onnx
 from rnnrewrite.keras.metadata import KerasMetadata
 from rnnrewrite.keras.model import Release
-from rnnrewrite.keras.passes.cells import recurrent_layers
 from rnnrewrite.keras.passes.layout import nchw_layers
 from rnnrewrite.keras.read.opening import read
+from rnnrewrite.rules.keras_loops import recurrent_layers
 from tests.keras.models import (
     FIXTURES,
     FRAMES,
@@ -87,9 +88,9 @@ def test_recurrent_layers_say_why_they_would_stay_loops(tmp_path):
         layers.LSTM(2, return_sequences=True, activation="gelu", name="odd"),
         layers.RNN([layers.GRUCell(2), layers.GRUCell(3)], name="stacked"),
     ]
-    assert recurrent_layers(read(saved(keras.Sequential(body), tmp_path))) == [
+    assert list(recurrent_layers(read(saved(keras.Sequential(body), tmp_path)), Onnx())) == [
         ("plain", None),
-        ("odd", "the native ops lack its activation gelu"),
+        ("odd", "ONNX's LSTM has no gelu activation"),
         ("stacked", "it runs a stack of cells in one loop"),
     ]
 

@@ -1,7 +1,8 @@
-"""ONNX's LSTM, GRU and RNN. The node itself is opaque until `export.onnx_nodes` writes it out."""
+"""ONNX's LSTM, GRU and RNN. The node itself is opaque until `nodes` writes it out."""
 
 from typing import Any
 
+from rnnrewrite.backends.onnx.dialect import Dialect
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, op
 from rnnrewrite.graph.values import DOUBLE, INT32
@@ -10,7 +11,6 @@ from rnnrewrite.recurrence.activations import Activation
 from rnnrewrite.recurrence.lower.adapters import in_single_precision, without_projection
 from rnnrewrite.recurrence.lower.packing import Packing
 from rnnrewrite.recurrence.marker import opaque
-from rnnrewrite.targets import Target
 
 _NO_CLIP = 1e30
 """OpenVINO ignores sequence_lens under dynamic sizes, unless a clip steers it off its fused kernel."""
@@ -42,17 +42,17 @@ def _coefficient_lists(cell: Cell) -> dict[str, list[float]]:
     return {name: [each[name] for each in coefficients if name in each] for name in ("alpha", "beta")}
 
 
-def why_not_native(cell: Cell, dtype: int, target: Target) -> str | None:
+def why_not_native(cell: Cell, dtype: int, dialect: Dialect) -> str | None:
     if any(activation.name == "softplus" for activation in cell.activations):
         return f"onnxruntime's {cell.kind.value} overflows in softplus above 88"
     if unknown := [activation.name for activation in cell.activations if activation.name not in _NAMES]:
         return f"ONNX's {cell.kind.value} has no {unknown[0]} activation"
     if dtype == DOUBLE:
         return f"the runtimes have no float64 kernel for ONNX's {cell.kind.value}"
-    if target is Target.TENSORRT and any(
+    if dialect.coefficients_by_position and any(
         len(set(values)) > 1 for values in _coefficient_lists(cell).values()
     ):
-        return "TensorRT and onnxruntime would share out the coefficients of its activations differently"
+        return f"{dialect.runtime} and onnxruntime would share out its activations' coefficients differently"
     return None
 
 

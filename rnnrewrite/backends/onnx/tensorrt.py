@@ -1,13 +1,8 @@
 """The ops that TensorRT's ONNX parser documents, as of release 8.5 (onnx-tensorrt, docs/operators.md)."""
 
-from typing import Any
+from rnnrewrite.backends.onnx.dialect import Dialect
 
-from rnnrewrite.backends.onnx.canonical import all_graphs
-from rnnrewrite.errors import RefusedError
-
-LAST_OPSET = 17
-
-DOCUMENTED_OPS = frozenset(
+_DOCUMENTED_OPS = frozenset(
     """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu
     Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace DequantizeLinear
@@ -24,12 +19,4 @@ DOCUMENTED_OPS = frozenset(
     """.split()
 )
 
-
-def require_documented_ops(model: Any) -> None:
-    for graph in all_graphs(model.graph):
-        for node in graph.node:
-            if node.op_type not in DOCUMENTED_OPS:
-                raise RefusedError(
-                    f"TensorRT does not document op {node.op_type} (node {node.name!r}). "
-                    "Move that step out of the model, or use --target onnxruntime"
-                )
+TENSORRT = Dialect("TensorRT", range(13, 18), _DOCUMENTED_OPS, coefficients_by_position=True)

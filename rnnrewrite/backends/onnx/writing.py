@@ -11,9 +11,9 @@ import onnx
 
 from rnnrewrite.backends.frozen.precision import widen_to_float32
 from rnnrewrite.backends.frozen.signature import Frozen
-from rnnrewrite.backends.onnx import handlers, tensorrt
+from rnnrewrite.backends.onnx import handlers
 from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
-from rnnrewrite.backends.onnx.lowering import lower_to_onnx, why_not_native
+from rnnrewrite.backends.onnx.dialect import Dialect
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
 from rnnrewrite.backends.onnx.running import start_session
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
@@ -22,40 +22,29 @@ from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported
 from rnnrewrite.graph.values import BFLOAT16, attribute
-from rnnrewrite.recurrence import Recurrence, Result
-from rnnrewrite.recurrence.lower.plain import lower_to_loop
-from rnnrewrite.targets import Target
 from rnnrewrite.version import __version__
 
 DEFAULT_OPSET = 15
-_OPSETS = range(13, 19)
 
 
-def write_onnx(frozen: Frozen, path: Path, target: Target, opset: int | None) -> None:
-    """Weights that need it go to a second file beside `path`."""
+def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) -> None:
+    """Writes a lowered signature. Weights that need it go to a second file beside `path`."""
     opset = opset or DEFAULT_OPSET
-    allowed = range(_OPSETS.start, tensorrt.LAST_OPSET + 1) if target is Target.TENSORRT else _OPSETS
+    allowed = dialect.opsets
     if opset not in allowed:
         raise InputError(
-            f"--opset {opset} is not supported for {target}: choose from {allowed[0]} to {allowed[-1]}"
+            f"--opset {opset} is not supported for {dialect.runtime}: "
+            f"choose from {allowed[0]} to {allowed[-1]}"
         )
     if shared := frozen.inputs.keys() & frozen.outputs.keys():
         raise RefusedError(f"{min(shared)!r} names both an input and an output, which ONNX cannot express")
-
-    def lower(recurrence: Recurrence) -> Result:
-        obstacle = why_not_native(recurrence.cell, recurrence.dtype, target)
-        return lower_to_loop(recurrence) if obstacle else lower_to_onnx(recurrence)
-
-    frozen.lower(lower)
     if any(attribute(node, "DstT") == BFLOAT16 for _, node in frozen.module.find("Cast")):
         widen_to_float32(frozen)
     handlers.compare_strings_by_lookup(frozen)
     frozen.fold_constants()
     model, interface = _convert(frozen, opset)
     write_recurrent_nodes(model)
-    _require_standard_ops(model)
-    if target is Target.TENSORRT:
-        tensorrt.require_documented_ops(model)
+    _require_known_ops(model, dialect)
     canonicalize(model.graph, interface)
     _save(model, frozen, path)
     try:
@@ -117,12 +106,17 @@ def _failed_nodes() -> Iterator[list[str]]:
         logger.propagate = propagates
 
 
-def _require_standard_ops(model: Any) -> None:
-    """tf2onnx copies an op that it does not know into the file, and carries on."""
+def _require_known_ops(model: Any, dialect: Dialect) -> None:
+    """Refuses an op that the runtime lacks. tf2onnx copies one that it does not know, and carries on."""
     for graph in all_graphs(model.graph):
         for node in graph.node:
             if not onnx.defs.has(node.op_type, node.domain):
                 raise RefusedError(f"tf2onnx cannot convert op {node.op_type} (node {node.name!r})")
+            if dialect.ops is not None and node.op_type not in dialect.ops:
+                raise RefusedError(
+                    f"{dialect.runtime} does not document op {node.op_type} (node {node.name!r}). "
+                    "Move that step out of the model, or use --target onnxruntime"
+                )
 
 
 def _save(model: Any, frozen: Frozen, path: Path) -> None:

@@ -1,1 +1,69 @@
-"""TensorFlow itself, which reads SavedModels and frozen graphs."""
+"""TensorFlow itself, which reads SavedModels, frozen graphs and Keras files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from rnnrewrite.backends import Backend
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.tensorflow.cpu import TUNED, lower_for_cpu, pays_to_fuse
+from rnnrewrite.backends.tensorflow.running import open_saved, signatures_of
+from rnnrewrite.backends.tensorflow.writing import write_graph_def, write_saved_model
+from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.formats import saved_model
+from rnnrewrite.formats.detect import Container, detect
+from rnnrewrite.formats.reading import Model, read_graphs
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.write import saving
+from rnnrewrite.options import ExportOptions, Format, ReadOptions
+from rnnrewrite.recurrence import Cell, Recurrence, Result
+from rnnrewrite.runner import Runner
+
+_OF_LAYERS = (Format.KERAS, Format.H5)
+
+
+@dataclass(frozen=True)
+class TensorFlow(Backend):
+    formats = (Format.SAVEDMODEL, Format.GRAPHDEF, *_OF_LAYERS)
+
+    tunes_for_cpu: bool = False
+
+    def form_of(self, cell: Cell, dtype: int, features: int | None) -> str:
+        fused = self.tunes_for_cpu and pays_to_fuse(cell, dtype, features)
+        return "the fused CPU kernel BlockLSTM" if fused else "a loop of plain TensorFlow ops"
+
+    def improves(self, loop_attributes: Mapping[str, object]) -> bool:
+        return self.tunes_for_cpu and TUNED not in loop_attributes
+
+    def lower(self, recurrence: Recurrence) -> Result:
+        return lower_for_cpu(recurrence) if self.tunes_for_cpu else super().lower(recurrence)
+
+    def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
+        if format in _OF_LAYERS and options.expose_state:
+            raise InputError("--expose-state does not apply to Keras files")
+        if isinstance(model, KerasModel):
+            return format in _OF_LAYERS
+        container = model.source.container
+        if format in _OF_LAYERS:
+            raise RefusedError(
+                f"a {container.value} has no layers to write a Keras file from; write a SavedModel"
+            )
+        return (container, format) == (Container.SAVED_MODEL, Format.SAVEDMODEL) and not options.expose_state
+
+    def write_whole(self, model: Model, path: Path, format: Format, options: ReadOptions) -> list[str]:
+        if isinstance(model, KerasModel):
+            return saving.write(model, path, format, options)
+        saved_model.write(model, path)
+        return []
+
+    def write(self, frozen: Frozen, path: Path, format: Format, options: ExportOptions) -> None:
+        frozen.lower(self.lower)
+        (write_graph_def if format is Format.GRAPHDEF else write_saved_model)(frozen, path)
+
+    def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:
+        model = read_graphs(detect(path), options)
+        return {
+            tags + key: runner
+            for tags, module, keys in signatures_of(model)
+            for key, runner in open_saved(model, module, keys, options).items()
+        }

@@ -1,4 +1,4 @@
-"""TFLite's UNIDIRECTIONAL_SEQUENCE_LSTM. The node is opaque until `export.tflite_lstm` writes it out."""
+"""TFLite's UNIDIRECTIONAL_SEQUENCE_LSTM. The node is opaque until `fused_operators` writes it out."""
 
 from rnnrewrite.backends.tflite.loops import Use
 from rnnrewrite.graph import ops

@@ -1,4 +1,4 @@
-"""Writes out the opaque nodes of `recurrence.lower.tflite_fused`.
+"""Writes out the opaque nodes of `fused_lstm`.
 
 The fused op keeps h and c in variable tensors, which outlive a call. TensorFlow's converter leaves them
 alone, so each call starts where the last one ended. Here an op overwrites them first.

@@ -23,7 +23,6 @@ _CELL_KEYS = (
         for setting in ("initializer", "regularizer", "constraint")
     ),
 )
-_NATIVE_ACTIVATIONS = {"tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "elu"}
 
 
 def activation_name(setting: Any) -> str | None:
@@ -100,31 +99,3 @@ def cells_of(layer: Layer) -> list[Config]:
         return [{"class_name": f"{layer.kind.removeprefix('CuDNN')}Cell", "config": layer.config}]
     cell = layer.config["cell"]
     return cell["config"]["cells"] if cell["class_name"] == "StackedRNNCells" else [cell]
-
-
-def recurrent_layers(model: KerasModel) -> list[tuple[str, str | None]]:
-    """Each layer that runs as a loop, with the reason why it cannot become a native op, or None."""
-    found = []
-    for member in model.members():
-        loops = [
-            layer
-            for layer in member.unwrapped()
-            if layer.is_a(*catalog.RECURRENT, *catalog.CONV_LSTM) and not layer.config.get("unroll")
-        ]
-        if loops:
-            found.append((member.name, next(filter(None, map(_why_not_native, loops)), None)))
-    return found
-
-
-def _why_not_native(layer: Layer) -> str | None:
-    if layer.kind in catalog.CONV_LSTM:
-        return "no runtime has a native op for a convolutional LSTM"
-    cell, *more = cells_of(layer)
-    if more:
-        return "it runs a stack of cells in one loop"
-    if cell["class_name"] not in catalog.CELLS or not catalog.is_builtin(cell):
-        return f"its cell is the custom class {cell['class_name']}"
-    for key in ("activation", "recurrent_activation"):
-        if (name := activation_name(cell["config"].get(key))) not in _NATIVE_ACTIVATIONS:
-            return f"the native ops lack its activation {name or 'layer'}"
-    return None

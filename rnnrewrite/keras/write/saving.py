@@ -12,8 +12,7 @@ from rnnrewrite.keras.passes.restating import restated
 from rnnrewrite.keras.passes.short_masks import pad_short_masks
 from rnnrewrite.keras.write.config import emit
 from rnnrewrite.keras.write.containers import gather_archive, gather_hdf5, write_archive, write_hdf5
-from rnnrewrite.options import ReadOptions
-from rnnrewrite.targets import Format
+from rnnrewrite.options import Format, ReadOptions
 
 OLDEST_KERAS_2 = "2.10.0"
 

@@ -6,9 +6,9 @@ from itertools import product
 
 from rnnrewrite.graph.ops import Size
 from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import Cell, Kind, NotLiftable
 from rnnrewrite.recurrence.activations import RELU
-from rnnrewrite.targets import GateOrder
 
 FORWARD_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 BACKWARD_OPS = ("CudnnRNNBackprop", "CudnnRNNBackpropV2", "CudnnRNNBackpropV3")

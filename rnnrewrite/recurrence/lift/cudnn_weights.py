@@ -9,9 +9,9 @@ from rnnrewrite.graph.expr import Expr, Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import Kind, Weights
 from rnnrewrite.recurrence.lift.cudnn_node import STORED_AT, Layout, Region, directions_of, kind_of
-from rnnrewrite.targets import GateOrder
 
 
 def detect_gate_order(graph: Graph, node: Node) -> GateOrder | None:

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Literal
 
+from rnnrewrite.backends.tensorflow.running import declared_inputs
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.session import asset_files
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.trace import InputTracer, Value, origins
-from rnnrewrite.graph.values import BFLOAT16, BOOL, HALF, STRING, Node, attribute, numpy_type, read_shape
-from rnnrewrite.runner import CannotRun, InputSpec
+from rnnrewrite.graph.values import BFLOAT16, BOOL, HALF, STRING, Node, attribute, read_shape
+from rnnrewrite.runner import InputSpec
 from rnnrewrite.verification.reference import is_random
 
 _CARRIES_IDS = frozenset(
@@ -27,8 +29,7 @@ _TRAINING_SWITCH = re.compile("train|learning_phase", re.IGNORECASE)
 
 def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputSpec]:
     signature, top = module.signatures[key], module.top
-    if not signature.dense:
-        raise CannotRun(f"signature {key!r} has sparse or ragged tensors")
+    declared = declared_inputs(module, key)
     limits: dict[Tensor, int] = {}
     paddings: dict[Tensor, float] = {}
     nodes = list(module.nodes_behind(tensor.node for tensor in signature.outputs.values()))
@@ -48,18 +49,15 @@ def input_specs(model: GraphModel, module: Module, key: str) -> dict[str, InputS
             _TRAINING_SWITCH.search(f"{name} {tensor}") or (has_noise and top.shape(tensor) == ())
         ):
             switches[tensor] = False
-        if (array_type := numpy_type(dtype)) is None:
-            raise CannotRun(f"input {name!r} has a type that cannot be generated")
         words = tuple(islice(_words(model, module), _MOST_WORDS)) if dtype == STRING else ()
-        specs[name] = InputSpec(
-            array_type,
-            top.shape(tensor),
-            limits.get(tensor),
-            paddings.get(tensor, 0),
-            words,
-            batch,
-            switches.get(tensor),
-            ragged.get(tensor.node),
+        specs[name] = replace(
+            declared[name],
+            id_limit=limits.get(tensor),
+            padding=paddings.get(tensor, 0),
+            words=words,
+            batch=batch,
+            value=switches.get(tensor),
+            ragged=ragged.get(tensor.node),
         )
     return specs
 

@@ -18,8 +18,8 @@ from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
+from rnnrewrite.options import GateOrder
 from rnnrewrite.runner import CannotRun
-from rnnrewrite.targets import GateOrder
 from rnnrewrite.verification.reference import Probe, nchw
 from rnnrewrite.verification.reference.cudnn import Array, Cudnn, fitted, reverse_valid_steps
 from rnnrewrite.verification.reference.layers import Site, recurrent_sites

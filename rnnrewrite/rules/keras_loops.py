@@ -1,0 +1,38 @@
+"""Foretells from a Keras config what the lifter and a backend will make of each layer's loop."""
+
+from collections.abc import Iterator
+
+from rnnrewrite.backends import Backend
+from rnnrewrite.graph.values import DOUBLE, FLOAT
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import KerasModel, Layer
+from rnnrewrite.keras.passes.cells import activation_name, cells_of
+from rnnrewrite.recurrence import Cell, Kind
+from rnnrewrite.recurrence.activations import named
+
+_KINDS = {"LSTMCell": Kind.LSTM, "GRUCell": Kind.GRU, "SimpleRNNCell": Kind.RNN}
+
+
+def recurrent_layers(model: KerasModel, backend: Backend) -> Iterator[tuple[str, str | None]]:
+    """Yields each layer that runs as a loop, with the reason why it will stay one, or None."""
+    for member in model.members():
+        layers = [layer for layer in member.unwrapped() if layer.is_a(*catalog.RECURRENT, *catalog.CONV_LSTM)]
+        if loops := [layer for layer in layers if not layer.config.get("unroll")]:
+            yield member.name, next(filter(None, (_obstacle(layer, backend) for layer in loops)), None)
+
+
+def _obstacle(layer: Layer, backend: Backend) -> str | None:
+    if layer.kind in catalog.CONV_LSTM:
+        return "no runtime has a native op for a convolutional LSTM"
+    entry, *more = cells_of(layer)
+    if more:
+        return "it runs a stack of cells in one loop"
+    if entry["class_name"] not in _KINDS or not catalog.is_builtin(entry):
+        return f"its cell is the custom class {entry['class_name']}"
+    config = entry["config"]
+    names = [activation_name(config.get(key, "tanh")) for key in ("recurrent_activation", "activation")]
+    gate, candidate = (named(name or "") for name in names)
+    if gate is None or candidate is None:
+        return f"its activation {names[gate is not None] or 'layer'} is not one that is recognised"
+    cell = Cell(_KINDS[entry["class_name"]], config["units"], gate, candidate, candidate)
+    return backend.obstacle(cell, DOUBLE if "float64" in str(layer.config.get("dtype")) else FLOAT)
