@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -12,6 +13,7 @@ from rnnrewrite.options import (
     ExportOptions,
     Format,
     GateOrder,
+    KerasBackend,
     ReadOptions,
     VerifyMode,
     VerifyOptions,
@@ -68,6 +70,7 @@ def convert(
     weights: StrPath | None = None,
     custom_objects: Mapping[str, Any] | str | None = None,
     trust: bool = False,
+    keras_backend: Literal["tensorflow", "theano"] | None = None,
 ) -> Conversion:
     """Rewrites a model, verifies the result and writes it. The output's suffix picks the format.
 
@@ -81,7 +84,7 @@ def convert(
     options = pipeline.Options(
         format,
         target_for(format, target),
-        _read_options(weights, inputs, outputs, gate_order, custom_objects, trust),
+        _read_options(weights, inputs, outputs, gate_order, custom_objects, trust, keras_backend),
         ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state),
         _verify_options(verify, samples, atol, rtol),
         force,
@@ -135,7 +138,7 @@ def _batch_keywords(format: Format, options: Mapping[str, Any]) -> dict[str, Any
         raise InputError(
             "a batch runs in other processes, so custom_objects must name a module or a .py file"
         )
-    _gate_order(given["gate_order"])
+    _read_options(None, (), (), given["gate_order"], None, False, given["keras_backend"])
     _verify_options(given["verify"], given["samples"], given["atol"], given["rtol"])
     return given | {
         "target": str(target),
@@ -161,17 +164,22 @@ def verify(
     weights: StrPath | None = None,
     custom_objects: Mapping[str, Any] | str | None = None,
     trust: bool = False,
+    keras_backend: Literal["tensorflow", "theano"] | None = None,
 ) -> Verification:
     """Compares two models of any supported formats. Raises `MismatchError` if their answers differ."""
     from rnnrewrite import pipeline
-    from rnnrewrite.formats.detect import detect
+    from rnnrewrite.formats.detect import Container, detect
     from rnnrewrite.verification.side import Side
 
-    read = _read_options(weights, inputs, outputs, gate_order, custom_objects, trust)
+    read = _read_options(weights, inputs, outputs, gate_order, custom_objects, trust, keras_backend)
     options = _verify_options("auto", samples, atol, rtol)
     with _our_errors(source):
-        sides = Side(detect(Path(source)).path, read, signature), Side(detect(Path(converted)).path, read)
-        return pipeline.verify(*sides, options)
+        original, result = detect(Path(source)), detect(Path(converted))
+        # A frozen graph does not record its ends, and a JSON file has no weights, on either side.
+        of_result = replace(read.for_result(), weights=read.weights)
+        if result.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT):
+            of_result = replace(of_result, inputs=read.inputs, outputs=read.outputs)
+        return pipeline.verify(Side(original.path, read, signature), Side(result.path, of_result), options)
 
 
 def record(
@@ -186,11 +194,12 @@ def record(
     weights: StrPath | None = None,
     custom_objects: str | None = None,
     trust: bool = False,
+    keras_backend: Literal["tensorflow", "theano"] | None = None,
 ) -> tuple[int, str]:
     """For `rnnrewrite record`. Returns the number of calls recorded, and the kind of device that ran."""
     from rnnrewrite.verification.record import record
 
-    read = _read_options(weights, inputs, outputs, None, custom_objects, trust)
+    read = _read_options(weights, inputs, outputs, None, custom_objects, trust, keras_backend)
     with _our_errors(model):
         file = record(
             Path(model), Path(output), read, signature=signature, samples=_path(samples), force=force
@@ -245,9 +254,11 @@ def _read_options(
     gate_order: str | None,
     custom_objects: Mapping[str, Any] | str | None,
     trust: bool,
+    keras_backend: str | None,
 ) -> ReadOptions:
+    backend = None if keras_backend is None else KerasBackend.parse(keras_backend, "Keras backend")
     names = split_names(inputs), split_names(outputs)
-    return ReadOptions(_path(weights), *names, _gate_order(gate_order), custom_objects, trust)
+    return ReadOptions(_path(weights), *names, _gate_order(gate_order), custom_objects, trust, backend)
 
 
 def _verify_options(

@@ -49,6 +49,11 @@ class GateOrder(Choice):
     MIOPEN = "miopen"
 
 
+class KerasBackend(Choice):
+    TENSORFLOW = "tensorflow"
+    THEANO = "theano"
+
+
 class VerifyMode(Choice):
     AUTO = "auto"
     REQUIRE = "require"
@@ -67,10 +72,12 @@ class ReadOptions:
     """Keras classes and functions by name, or the module or .py file that defines them."""
     trust: bool = False
     """Code embedded in the model may run."""
+    keras_backend: KerasBackend | None = None
+    """What a Keras 1 or 2 model was trained on, where its file does not say, or says wrongly."""
 
     def for_result(self) -> "ReadOptions":
         """Drops what describes the source alone."""
-        return replace(self, weights=None, inputs=(), outputs=())
+        return replace(self, weights=None, keras_backend=None, inputs=(), outputs=())
 
     @property
     def files(self) -> list[Path]:

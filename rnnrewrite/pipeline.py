@@ -113,13 +113,11 @@ def _check_flags(source: Source, options: Options) -> None:
     for flag, given in {"--opset": export.opset is not None, "--input-shape": export.input_shapes}.items():
         if given and flag not in options.target.backend.flags:
             raise InputError(f"{flag} does not apply to the {options.format} format")
-    if (read.inputs or read.outputs) and source.container not in (
-        Container.FROZEN_GRAPH,
-        Container.CHECKPOINT,
-    ):
-        raise InputError("--inputs and --outputs apply to frozen graphs and checkpoints only")
-    if read.weights and source.container is not Container.KERAS:
-        raise InputError("--weights applies to Keras files only")
+    for flag, value in {"--weights": read.weights, "--keras-backend": read.keras_backend}.items():
+        if value and source.container is not Container.KERAS:
+            raise InputError(f"{flag} applies to Keras files only")
+    if (read.inputs or read.outputs) and source.container is Container.SAVED_MODEL:
+        raise InputError("--inputs and --outputs do not apply to a SavedModel")
 
 
 def _write_whole(model: Model, path: Path, options: Options, journal: Journal) -> _Written:

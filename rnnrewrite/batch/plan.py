@@ -12,7 +12,7 @@ from rnnrewrite.formats.detect import MODEL_SUFFIXES, extent, find_models, is_sa
 from rnnrewrite.options import Format
 from rnnrewrite.results import Conversion
 
-_DROPPED_SUFFIXES = {*MODEL_SUFFIXES, ".json", ".onnx", ".tflite"}
+_DROPPED_SUFFIXES = {*MODEL_SUFFIXES, ".json", ".yaml", ".yml", ".onnx", ".tflite"}
 
 
 def plan(

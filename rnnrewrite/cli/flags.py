@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from rnnrewrite.options import GateOrder
+from rnnrewrite.options import GateOrder, KerasBackend
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,12 +54,17 @@ gate_order = click.option(
 reading = together(
     click.option("--signature", metavar="KEY", help="Take this one signature of a SavedModel."),
     click.option(
-        "--inputs", multiple=True, metavar="A,B", help="Input tensors of a frozen graph or a checkpoint."
+        "--inputs", multiple=True, metavar="A,B", help="Start the model at these layers or tensors."
+    ),
+    click.option("--outputs", multiple=True, metavar="A,B", help="End the model at these layers or tensors."),
+    click.option(
+        "--weights", type=PATH, metavar="FILE", help="The weights of a Keras model given as JSON or YAML."
     ),
     click.option(
-        "--outputs", multiple=True, metavar="A,B", help="Output tensors of a frozen graph or a checkpoint."
+        "--keras-backend",
+        type=one_of(KerasBackend),
+        help="What an old Keras model was trained on. Theano flips kernels. [default: as the file shows]",
     ),
-    click.option("--weights", type=PATH, metavar="FILE", help="The weights of a Keras model.json."),
     click.option(
         "--custom-objects",
         metavar="MODULE",
