@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from rnnrewrite.keras import catalog, writers
-from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, tensors_in
+from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.ranks import Ranks
 
 
@@ -36,7 +36,7 @@ def takes_named_mask(layer: Layer) -> bool:
         inner = layer.parts["layer"]
         return bool(inner.network) or inner.role == "custom" or takes_named_mask(inner)
     readers = (catalog.RECURRENT - catalog.CUDNN) | catalog.CONV_LSTM
-    return layer.is_a("Bidirectional", "GlobalAveragePooling1D", "Softmax", *readers)
+    return layer.is_a("Bidirectional", "GlobalAveragePooling1D", "GroupNormalization", "Softmax", *readers)
 
 
 class MaskFlow:
@@ -49,6 +49,8 @@ class MaskFlow:
         self._ranks = Ranks(network)
         self._masks = dict(attached or {})
         self._previous: Call | None = None
+        shapes = (input_shape(tensor.call.layer) for tensor in tensors_in(network.inputs))
+        self._fixed_batch = any(shape and shape[0] for shape in shapes)
 
     def of(self, tensor: Tensor) -> Mask:
         """The mask that travels with a tensor."""
@@ -57,12 +59,25 @@ class MaskFlow:
         return self._masks[tensor]
 
     def named(self, call: Call) -> Mask:
-        """What arrives as the call's `mask` argument."""
+        """The mask that the call's layer gets as its `mask` argument, and uses."""
         if given := tensors_in(call.kwargs.get("mask")):
             return given[0]
         if len(call.inputs) > 1 and self._release in writers.SECOND_TENSOR_HIDES_MASK:
             return None
-        return self.of(call.inputs[0])
+        mask = self.of(call.inputs[0])
+        return None if self._ignores(call.layer, mask) else mask
+
+    def _ignores(self, layer: Layer, mask: Mask) -> bool:
+        """Whether the layer makes no use of a mask that travels with its input."""
+        release = self._release
+        if layer.is_a("TimeDistributed"):
+            loops = self._fixed_batch and release in writers.FIXED_BATCH_HIDES_MASK
+            hides = loops or release in writers.TIME_DISTRIBUTED_HIDES_MASK
+            return hides or self._ignores(layer.parts["layer"], mask)
+        if layer.is_a("Softmax"):
+            may_be_usable = isinstance(mask, Unknown) and release.number >= (2, 4)
+            return release in writers.SOFTMAX_IGNORES_MASK and not may_be_usable
+        return layer.is_a("GroupNormalization") and release not in writers.GROUPS_USE_MASK
 
     def unnamed(self, call: Call) -> dict[Tensor, Mask]:
         """For a layer that takes masks straight from its inputs, or may do so: what it finds on each."""
@@ -134,6 +149,7 @@ class MaskFlow:
             passes = next(layer.unwrapped()).config.get("return_sequences") and position < sequences
             return mask if passes and self._release not in writers.WRAPPERS_DROP_MASKS else None
         keeps = catalog.KEEPS_MASK | catalog.ATTENTION
+        keeps -= {"ReLU"} if self._release in writers.RELU_DROPS_MASK else set()
         keeps |= catalog.HEADED_ATTENTION if self._release in writers.HEADS_USE_MASKS else set()
         keeps |= (
             catalog.KEEPS_MASK_IN_KERAS_3 if self._release in writers.PREPROCESSING_KEEPS_MASKS else set()
@@ -141,7 +157,8 @@ class MaskFlow:
         return mask if layer.is_a(*keeps) and position == 0 else None
 
     def _through_time(self, inner: Layer, given: Tensor, mask: Mask) -> Mask:
-        if self._release in writers.TIME_DISTRIBUTED_ONLY_RELAYS:
+        loops = self._fixed_batch and self._release in writers.FIXED_BATCH_ONLY_RELAYS
+        if loops or self._release in writers.TIME_DISTRIBUTED_ONLY_RELAYS:
             return mask if self._release not in writers.WRAPPERS_DROP_MASKS else None
         if own := self._through(inner, given, mask, 0):
             return own

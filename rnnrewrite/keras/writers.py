@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 def _span(standalone: bool, since: str, before: str) -> Span:
-    return Span(standalone, Release.parse(since).number, Release.parse(before).number)
+    return Span(standalone, tuple(map(int, since.split("."))), tuple(map(int, before.split("."))))
 
 
 def standalone(since: str = "0", before: str = "2.4") -> Span:
@@ -40,9 +40,10 @@ def is_standalone(release: Release) -> bool:
 
 
 class Trait:
-    """The releases that behave in some way."""
+    """A way of behaving, and the releases that do."""
 
-    def __init__(self, *spans: Span) -> None:
+    def __init__(self, behaviour: str, *spans: Span) -> None:
+        self.behaviour = behaviour
         self._spans = spans
 
     def __contains__(self, release: Release) -> bool:
@@ -52,32 +53,67 @@ class Trait:
         )
 
 
-# Which mask a layer is given, and which it passes on.
-WRAPPERS_DROP_MASKS = Trait(keras_3("3.16"))
-"""Recurrent layers, `Bidirectional` and `TimeDistributed` pass no mask on."""
-SECOND_TENSOR_HIDES_MASK = Trait(keras_3())
-"""A layer that is given more than one tensor, such as an initial state, gets no mask."""
-NAMED_MASK_STOPS = Trait(keras_3(before="3.11"))
-"""A mask that is given by name is not passed on."""
-LISTS_DROP_MASKS = Trait(keras_3(before="3.4"))
-"""A layer that takes a list, such as a merge, passes no mask on."""
-MERGES_OR_MASKS = Trait(keras_3("3.4"))
-"""Merges OR their masks instead of AND. `Multiply`, `Minimum` and `Maximum` skip masked values."""
-HEADS_USE_MASKS = Trait(tf_keras("2.10"), keras_3())
-"""`MultiHeadAttention` reads the masks of its inputs, and passes one on."""
-HEADS_STRIP_MASKS = Trait(keras_3("3.8"))
-"""`MultiHeadAttention` takes the masks off its inputs, so that their later readers find none."""
-PREPROCESSING_KEEPS_MASKS = Trait(keras_3())
-"""`Identity`, `Normalization` and `Rescaling` pass a mask on."""
-TIME_DISTRIBUTED_ONLY_RELAYS = Trait(keras_3())
-"""`TimeDistributed` passes on the mask that it got, whatever its layer makes of it."""
+# Which mask a layer uses, and which it passes on.
+WRAPPERS_DROP_MASKS = Trait("Recurrent layers and wrappers pass no mask on", keras_3("3.16"))
+SECOND_TENSOR_HIDES_MASK = Trait("A layer that is given an initial state gets no mask", keras_3())
+NAMED_MASK_STOPS = Trait("A mask that is given by name is not passed on", keras_3(before="3.11"))
+LISTS_DROP_MASKS = Trait("Merges and `Attention` pass no mask on", keras_3(before="3.4"))
+MERGES_OR_MASKS = Trait(
+    "Merges OR their masks, and `Multiply`, `Minimum` and `Maximum` skip masked values", keras_3("3.4")
+)
+HEADS_USE_MASKS = Trait("`MultiHeadAttention` uses masks and passes one on", tf_keras("2.10"), keras_3())
+HEADS_STRIP_MASKS = Trait("`MultiHeadAttention` takes the masks off its inputs", keras_3("3.8"))
+PREPROCESSING_KEEPS_MASKS = Trait("`Identity`, `Normalization` and `Rescaling` pass a mask on", keras_3())
+RELU_DROPS_MASK = Trait("The `ReLU` layer passes no mask on", tf_keras(before="2.5"))
+# TensorFlow 2.4 has the number of 2.3. Its Softmax would use a mask, and fails on any that Keras computes.
+SOFTMAX_IGNORES_MASK = Trait("The `Softmax` layer uses no mask", standalone(), tf_keras(before="2.5"))
+GROUPS_USE_MASK = Trait("`GroupNormalization` uses a mask", tf_keras("2.14"))
+TIME_DISTRIBUTED_HIDES_MASK = Trait("`TimeDistributed` gives its layer no mask", standalone(before="2.2"))
+FIXED_BATCH_HIDES_MASK = Trait(
+    "In a batch of fixed size, `TimeDistributed` gives its layer no mask", standalone()
+)
+TIME_DISTRIBUTED_ONLY_RELAYS = Trait(
+    "`TimeDistributed` does not ask its layer which mask to pass on", standalone(before="2.2"), keras_3()
+)
+FIXED_BATCH_ONLY_RELAYS = Trait(
+    "In a batch of fixed size, `TimeDistributed` does not ask its layer which mask to pass on",
+    standalone(),
+    tf_keras(before="2.3"),
+)
 
-# What a recurrent layer emits at masked steps.
-BIDIRECTIONAL_REPEATS = Trait(standalone(), tf_keras(before="2.2"))
-"""`Bidirectional` repeats the last valid output, where others emit zeros."""
-STATE_BEFORE_FIRST_STEP = Trait(standalone(before="2.2.5"), tf_keras(before="2.2"))
-"""Before a row's first valid step a layer emits its initial state, where others emit zeros."""
+# What a layer emits at masked steps.
+BIDIRECTIONAL_REPEATS = Trait(
+    "`Bidirectional` repeats its last output at masked steps", standalone(), tf_keras(before="2.2")
+)
+FUSED_LAYERS_REPEAT = Trait(
+    "An `LSTM` or `GRU` that qualifies for cuDNN repeats its last output, even if told to emit zeros",
+    tf_keras("2.2.4", "2.3"),
+)
+EMITS_FIRST_STATE = Trait(
+    "At masked steps a layer that is not unrolled emits its first state",
+    standalone(before="2.2.5"),
+    tf_keras(before="2.2"),
+)
+EMPTY_SOFTMAX_IS_ZERO = Trait("A `Softmax` over nothing but masked values gives zeros", keras_3("3.10"))
+EMPTY_ATTENTION_IS_ZERO = Trait("`Attention` to nothing but masked steps gives zeros", keras_3("3.16"))
 
-# Arithmetic.
-BIAS_ALONG_WIDTH = Trait(keras_3("3.7", "3.16"))
-"""A channels-first convolution adds its bias along the width, if the output is as wide as it has filters."""
+# Arithmetic and order.
+STACKS_LIST_LAST_CELL_FIRST = Trait(
+    "Stacked cells list their states last cell first", standalone(before="2.2.3")
+)
+CORNER_ALIGNED_UPSAMPLING = Trait(
+    "Bilinear `UpSampling2D` has no half-pixel centres", standalone(), tf_keras(before="2.2")
+)
+BIAS_ALONG_WIDTH = Trait(
+    "A channels-first convolution adds its bias along the width, if the output is as wide as it has filters",
+    keras_3("3.7", "3.16"),
+)
+
+# What a model's own code meant.
+TENSORFLOW_1_NAMES = Trait(
+    "In a Lambda, `tf` is as likely to be TensorFlow 1 as 2", standalone(), tf_keras(before="2.3")
+)
+BATCH_DOT_IS_MATMUL = Trait(
+    "`K.batch_dot` multiplies the last two axes, and takes a negative axis for another than the last",
+    standalone(before="2.2.5"),
+)

@@ -4,11 +4,12 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import FLOAT_TYPES, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS
+from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 from rnnrewrite.targets import Capability
 
 
-class HiddenState(Rule[Module]):
+class HiddenState(Rule[Module | KerasModel]):
     """A stateful layer keeps its state in a variable, and the target has none.
 
     ## Why it fails
@@ -22,20 +23,36 @@ class HiddenState(Rule[Module]):
 
     code = "RR401"
     name = "hidden-state"
-    subject = Module
+    subject = (Module, KerasModel)
     spared_by = Capability.TENSORFLOW
     error = "none: the layer forgets its state between calls"
 
-    def find(self, module: Module, settings: Settings) -> Iterator[Fault]:
-        for graph, node in module.nodes_behind(
-            [*(t.node for t in module.exposed_tensors), *module.state_updates]
+    def applies(self, part: object, settings: Settings) -> bool:
+        """`convert` meets a Keras file's stateful layers in the graph that it traces."""
+        return isinstance(part, Module) and super().applies(part, settings)
+
+    def find(self, subject: Module | KerasModel, settings: Settings, /) -> Iterator[Fault]:
+        for layer in (
+            _stateful_layers(subject) if isinstance(subject, KerasModel) else _assigning_layers(subject)
         ):
-            # Whole numbers are random seeds and counters.
-            if node.op in ASSIGNMENTS and attribute(node, "dtype", attribute(node, "T")) in FLOAT_TYPES:
-                layer = layer_of(graph, node, graph.inputs(node)[0])
-                yield Fault(
-                    layer,
-                    "is stateful",
-                    "its state becomes an input and an output",
-                    severity=Severity.FIXED_ON_EXPORT,
-                )
+            yield Fault(
+                layer,
+                "is stateful",
+                "its state becomes an input and an output",
+                severity=Severity.FIXED_ON_EXPORT,
+            )
+
+
+def _stateful_layers(model: KerasModel) -> Iterator[str]:
+    for member in model.members():
+        if any(layer.config.get("stateful") for layer in member.unwrapped()):
+            yield member.name
+
+
+def _assigning_layers(module: Module) -> Iterator[str]:
+    for graph, node in module.nodes_behind(
+        [*(t.node for t in module.exposed_tensors), *module.state_updates]
+    ):
+        # Whole numbers are random seeds and counters.
+        if node.op in ASSIGNMENTS and attribute(node, "dtype", attribute(node, "T")) in FLOAT_TYPES:
+            yield layer_of(graph, node, graph.inputs(node)[0])

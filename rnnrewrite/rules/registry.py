@@ -7,6 +7,7 @@ from rnnrewrite.rules.cudnn_params_op import CudnnParamsOp
 from rnnrewrite.rules.cudnn_twin import CudnnTwin
 from rnnrewrite.rules.gpu_pin import GpuPin
 from rnnrewrite.rules.hidden_state import HiddenState
+from rnnrewrite.rules.keras_changed_meaning import KerasChangedMeaning
 from rnnrewrite.rules.keras_channels_first import KerasChannelsFirst
 from rnnrewrite.rules.keras_cudnn_layer import KerasCudnnLayer
 from rnnrewrite.rules.keras_selects_cudnn import KerasSelectsCudnn
@@ -18,6 +19,8 @@ from rnnrewrite.rules.unfitted_mask import UnfittedMask
 from rnnrewrite.rules.unfused_loop import UnfusedLoop
 
 RULES: tuple[Rule[Any], ...] = (
+    # It judges the layers as they were written, so it looks before any is replaced.
+    KerasChangedMeaning(),
     KerasCudnnLayer(),
     KerasSelectsCudnn(),
     KerasChannelsFirst(),

@@ -129,7 +129,7 @@ def test_hard_sigmoid_on_an_lstm_state_is_refused_for_keras_3(tmp_path):
 
 
 def test_verification_catches_a_result_that_loses_its_masks(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnrewrite.keras.write.saving.wire_masks", lambda plan, generation: None)
+    monkeypatch.setattr("rnnrewrite.keras.passes.restating.wire_masks", lambda plan: None)
     with pytest.raises(rnnrewrite.MismatchError):
         rnnrewrite.convert(FIXTURES / "seq2seq-2.10.0.h5", tmp_path / "out.keras")
     assert not (tmp_path / "out.keras").exists()

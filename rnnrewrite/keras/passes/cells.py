@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.keras import catalog
+from rnnrewrite.keras import catalog, writers
 from rnnrewrite.keras.model import KerasModel, Layer, Weight
 from rnnrewrite.keras.nest import Config, is_object
 
@@ -57,8 +57,24 @@ def around_cell(kind: str, config: Config) -> Config:
 def make_generic(model: KerasModel, layers: list[Layer]) -> None:
     """Turns each LSTM, GRU or CuDNN namesake into an `RNN` around a cell."""
     model.load_weights()
+    spell_out_repeating(model)
     for layer in layers:
         _make_generic(layer)
+
+
+def spell_out_repeating(model: KerasModel) -> None:
+    """Sets `zero_output_for_mask` to False on each layer whose writer emitted no zeros, whatever it was told.
+
+    Keras 2 never writes that value, so later passes can tell these layers even as `RNN`.
+    """
+    for layer in model.layers() if model.release in writers.FUSED_LAYERS_REPEAT else ():
+        # TensorFlow 1 writes the same number as 2.0 and 2.1. Only its initializers have a dtype.
+        initializers = [
+            layer.config.get(f"{weight}_initializer") for weight in ("kernel", "recurrent", "bias")
+        ]
+        by_tensorflow_1 = any(is_object(each) and "dtype" in each["config"] for each in initializers)
+        if layer.role == "builtin" and selects_cudnn(layer.kind, layer.config) and not by_tensorflow_1:
+            layer.config["zero_output_for_mask"] = False
 
 
 def _make_generic(layer: Layer) -> None:
@@ -99,3 +115,10 @@ def cells_of(layer: Layer) -> list[Config]:
         return [{"class_name": f"{layer.kind.removeprefix('CuDNN')}Cell", "config": layer.config}]
     cell = layer.config["cell"]
     return cell["config"]["cells"] if cell["class_name"] == "StackedRNNCells" else [cell]
+
+
+def count_states(cell: Config) -> int | None:
+    """How many states a cell has, or None if only its code knows."""
+    if cell["class_name"] not in catalog.CELLS or not catalog.is_builtin(cell):
+        return None
+    return 2 if cell["class_name"] == "LSTMCell" else 1

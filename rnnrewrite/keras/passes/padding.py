@@ -1,108 +1,141 @@
-"""Keeps what Keras emitted at masked steps, from before it was part of TensorFlow.
-
-`Bidirectional` repeated the last valid output, where later releases emit zeros. Up to 2.2.4, a row that
-starts with masked steps emitted its initial state there, where later releases emit zeros too.
-"""
+"""Keeps what the recurrent layers of old releases emitted at masked steps, and the order of their states."""
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog, writers
-from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
-from rnnrewrite.keras.operations import Builder, operation
+from rnnrewrite.keras.masks import Computed, Mask
+from rnnrewrite.keras.model import Call, Layer, Release, Tensor, tensors_in
+from rnnrewrite.keras.nest import without_tuples
+from rnnrewrite.keras.passes.cells import cells_of
+from rnnrewrite.keras.passes.splitting import layers_of_stack, split_bidirectional, unstack
 from rnnrewrite.keras.passes.wiring import MaskPlan
 
-_MERGE_KINDS = {"concat": "Concatenate", "sum": "Add", "mul": "Multiply", "ave": "Average"}
-_STEPWISE = (catalog.KEEPS_MASK - {"Softmax", "GroupNormalization"}) | catalog.MERGES
+_STEPWISE = (
+    (catalog.KEEPS_MASK - {"GroupNormalization"}) | catalog.MERGES | {"Concatenate", "TimeDistributed"}
+)
+_SKIPS_MASKED_STEPS = catalog.RECURRENT | {"Bidirectional", "GlobalAveragePooling1D"}
 
 
-def keep_masked_outputs(plan: MaskPlan, writer: Release, generation: int, notes: list[str]) -> None:
-    if writer not in writers.BIDIRECTIONAL_REPEATS:
-        return
-    for call, mask in list(plan.named.items()):
+def keep_masked_outputs(plan: MaskPlan) -> None:
+    unstacked: dict[Layer, list[Layer]] = {}
+    for call in list(plan.named):
         layer = call.layer
-        if mask is None or not layer.is_a("Bidirectional", *catalog.RECURRENT):
+        if layer.is_a("TimeDistributed") and plan.named[call]:
+            _require_same_padding_within(layer, plan.writer)
+        if not layer.is_a("Bidirectional", *catalog.RECURRENT):
             continue
-        settings = next(layer.unwrapped()).config
-        if settings.get("return_sequences") and not _padding_is_read(plan, Tensor(call)):
+        sequences = next(layer.unwrapped()).config.get("return_sequences")
+        shows = bool(plan.named[call]) and (not sequences or padding_is_read(plan, call, plan.named[call]))
+        changes = [_change(plan.writer, call, part, shows) for part in layer.unwrapped()]
+        if not (change := next(filter(None, changes), None)):
             continue
-        starts_with_state = writer in writers.STATE_BEFORE_FIRST_STEP and call.kwargs.get("initial_state")
-        if layer.parts and (settings.get("return_sequences") or starts_with_state):
-            halves = _split(plan.network, call, plan.tensor(mask, call, generation), generation)
-            notes.append(f"layer {layer.name!r} became two layers, to keep Keras {writer}'s padded outputs")
-        elif starts_with_state:
-            call.kwargs["mask"] = plan.tensor(mask, call, generation)
-            halves = [call]
-        else:
-            continue
-        del plan.named[call]
-        for half in halves if starts_with_state else ():
-            _emit_initial_state(plan.network, half, generation)
+        plan.changes[layer.name] = change
+        if layer.parts:
+            plan.notes.append(
+                f"layer {layer.name!r} became two layers, to keep Keras {plan.writer}'s padded outputs"
+            )
+            for part in layer.parts.values():  # The wrapper no longer sets this.
+                zeros = sequences and not _repeats_in_bidirectional(part, plan.writer)
+                part.config |= {"zero_output_for_mask": True} if zeros else {}
+        for half in split_bidirectional(plan, call) if layer.parts else [call]:
+            plain = [half]
+            if len(cells_of(half.layer)) > 1:
+                plan.notes.append(f"the cells of layer {half.layer.name!r} became a layer each")
+                plain = unstack(plan, half, unstacked.setdefault(half.layer, layers_of_stack(half.layer)))
+            for each in plain:
+                if shows and _emits_start(plan.writer, each, each.layer):
+                    _emit_start(plan, each)
 
 
-def _padding_is_read(plan: MaskPlan, sequence: Tensor) -> bool:
-    """False if all that follows works step by step, up to layers that skip the masked steps."""
-    tainted = {sequence}
-    for call in plan.network.calls:
-        if tainted.isdisjoint(call.inputs):
+def _change(writer: Release, call: Call, layer: Layer, shows: bool) -> str | None:
+    """What later releases would do otherwise with a call's layer, or with one side of it."""
+    stacked = len(cells_of(layer)) > 1
+    last_cell_first = writer in writers.STACKS_LIST_LAST_CELL_FIRST
+    if stacked and last_cell_first and (call.kwargs.get("initial_state") or layer.config.get("return_state")):
+        return "its cells' states would come in the opposite order"
+    if not shows:
+        return None
+    repeats = layer is not call.layer and _repeats_in_bidirectional(layer, writer)
+    differs = repeats or _emits_start(writer, call, layer) or _emits_first_cell(writer, layer)
+    return "it would emit other values at masked steps" if differs else None
+
+
+def _repeats_in_bidirectional(side: Layer, writer: Release) -> bool:
+    spelled_out = writer in writers.FUSED_LAYERS_REPEAT and side.config.get("zero_output_for_mask") is False
+    return bool(side.config.get("return_sequences")) and (
+        spelled_out or writer in writers.BIDIRECTIONAL_REPEATS
+    )
+
+
+def _emits_first_state(writer: Release, layer: Layer) -> bool:
+    return writer in writers.EMITS_FIRST_STATE and not layer.config.get("unroll")
+
+
+def _emits_start(writer: Release, call: Call, layer: Layer) -> bool:
+    """Whether it emits a state that it started from, which is not zero, before a row's first step."""
+    started = call.kwargs.get("initial_state") or layer.config.get("stateful")
+    return bool(started) and _emits_first_state(writer, layer)
+
+
+def _emits_first_cell(writer: Release, layer: Layer) -> bool:
+    """Whether it is a stack that emits the output of its first cell at masked steps."""
+    first_cell_first = writer not in writers.STACKS_LIST_LAST_CELL_FIRST
+    return len(cells_of(layer)) > 1 and first_cell_first and _emits_first_state(writer, layer)
+
+
+def _require_same_padding_within(wrapper: Layer, writer: Release) -> None:
+    for layer in wrapper.walk():
+        sides = layer.parts.values() if layer.is_a("Bidirectional") else ()
+        stack = layer.is_a("RNN") and _emits_first_cell(writer, layer)
+        if stack or any(_repeats_in_bidirectional(side, writer) for side in sides):
+            raise RefusedError(
+                f"within layer {wrapper.name!r}, later releases than Keras {writer} would emit other values "
+                f"at the masked steps of layer {layer.name!r}"
+            )
+
+
+def padding_is_read(plan: MaskPlan, call: Call, mask: Mask) -> bool:
+    """False if all that follows the call works step by step, up to layers that skip its masked steps."""
+    sequences = 2 if call.layer.config.get("merge_mode", "concat") is None else 1
+    tainted = {Tensor(call, at) for at in range(sequences)}
+    for reader in plan.network.calls:
+        if tainted.isdisjoint(reader.inputs):
             continue
-        layer = call.layer
-        stepwise = layer.is_a("TimeDistributed", *_STEPWISE)
-        if stepwise or (layer.is_a("Concatenate") and layer.config.get("axis") == -1):
-            tainted.add(Tensor(call))
-        elif not (layer.is_a("Bidirectional", *catalog.RECURRENT) and plan.named.get(call)):
+        layer = reader.layer
+        if layer.is_a(*_STEPWISE) and without_tuples(layer.config.get("axis", -1)) in (-1, 2, [-1], [2]):
+            tainted.add(Tensor(reader))
+        elif layer.is_a(*catalog.ATTENTION, *catalog.HEADED_ATTENTION):
+            masks = zip(reader.inputs, plan.unnamed.get(reader, [None] * len(reader.inputs)))
+            if not all(_within(own, mask) for tensor, own in masks if tensor in tainted):
+                return True
+            tainted |= {Tensor(reader), Tensor(reader, 1)}
+        elif not (layer.is_a(*_SKIPS_MASKED_STEPS) and _within(plan.named.get(reader), mask)):
             return True
     return not tainted.isdisjoint(tensors_in(plan.network.outputs))
 
 
-def _split(network: Network, call: Call, mask: Tensor, generation: int) -> list[Call]:
-    """The call becomes the merge of two new ones, and so keeps its name and its readers."""
-    wrapper = call.layer
-    mode = wrapper.config.get("merge_mode")
-    if mode not in _MERGE_KINDS:
-        raise RefusedError(f"later releases of Keras pad the two outputs of layer {wrapper.name!r} otherwise")
+def _within(narrow: Mask, wide: Mask) -> bool:
+    """Whether the first mask is sure to skip every step that the second does."""
+    if isinstance(narrow, Computed) and narrow.operation == "and" and narrow != wide:
+        return any(_within(operand, wide) for operand in narrow.operands)
+    return narrow == wide
+
+
+def _emit_start(plan: MaskPlan, call: Call) -> None:
+    """Selects the state that the layer started from, wherever it has seen no valid step yet."""
+    layer = call.layer
     states = tensors_in(call.kwargs.get("initial_state"))
-    middle = len(states) // 2
-    halves = []
-    for (side, part), start in zip(wrapper.parts.items(), (states[:middle], states[middle:])):
-        if part not in network.layers:
-            part.config["name"] = f"{wrapper.name}_{side.removesuffix('_layer')}"
-            part.config["trainable"] = all(each.config.get("trainable", True) for each in (wrapper, part))
-        kwargs = call.kwargs | {"mask": mask} | ({"initial_state": start} if start else {})
-        halves.append(network.insert(call, part, *call.args, **kwargs).call)
-    forward, backward = halves
-    count = 2 if forward.layer.weights[1].value.shape[1] == 4 * forward.layer.weights[1].value.shape[0] else 1
-    finals = [Tensor(half, 1 + at) for half in halves for at in range(count)]
-    network.redirect({Tensor(call, 1 + at): final for at, final in enumerate(finals)})
-
-    build = Builder(network, call, generation)
-    second = Tensor(backward)
-    if backward.layer.config.get("return_sequences"):
-        second = build("flip", second, axis=1)
-    # Multiplying by one sheds the mask, which Keras 3's Multiply would act on.
-    first = build("multiply", Tensor(forward), 1) if mode == "mul" else Tensor(forward)
-    merges = (other.layer for other in network.calls if other.layer.name == wrapper.name)
-    config = {"name": wrapper.name, "trainable": True, "dtype": wrapper.config.get("dtype")}
-    call.layer = next((layer for layer in merges if layer is not wrapper), Layer(_MERGE_KINDS[mode], config))
-    call.args, call.kwargs = [[first, second]], {}
-    return halves
-
-
-def _emit_initial_state(network: Network, call: Call, generation: int) -> None:
-    """Selects the initial state wherever no valid step has been seen yet."""
-    following = network.calls[network.calls.index(call) + 1 :]
-    after = following[0] if following else None
-
-    def add(name: str, *operands: object, **settings: object) -> Tensor:
-        made = operation(generation, name, f"{call.layer.name}_{name}", *operands, **settings)
-        return network.insert(after, made.layer, *made.args, **made.kwargs)
-
-    mask, state = call.kwargs["mask"], tensors_in(call.kwargs["initial_state"])[0]
-    if call.layer.config.get("return_sequences"):
-        steps = add("flip", mask, axis=1) if call.layer.config.get("go_backwards") else mask
-        seen = add("not_equal", add("cumsum", add("cast", steps, dtype="int32"), axis=1), 0)
-        state = add("expand_dims", state, axis=1)
-    else:
-        seen = add("any", mask, axis=-1)
-    selected = add("where", add("expand_dims", seen, axis=-1), Tensor(call), state)
-    for reader in following:
-        reader.redirect({Tensor(call): selected})
-    network.outputs = map_tensors(network.outputs, lambda old: selected if old == Tensor(call) else old)
+    if layer.config.get("return_sequences") and not states:
+        raise RefusedError(
+            f"before a row's first step, the stateful layer {layer.name!r} emits its last call's state, "
+            f"which no later release than Keras {plan.writer} does"
+        )
+    mask = plan.tensor(plan.named[call], call)
+    recurrence, build = plan.move_aside(call), plan.builder(call)
+    if not layer.config.get("return_sequences"):  # Then the output is always the final state.
+        layer.config["return_state"] = True
+        plan.conclude(call, build("multiply", Tensor(recurrence, 1), 1))
+        return
+    steps = build("flip", mask, axis=1) if layer.config.get("go_backwards") else mask
+    seen = build("not_equal", build("cumsum", build("cast", steps, dtype="int32"), axis=1), 0)
+    start = build("expand_dims", states[0], axis=1)
+    plan.conclude(call, build("where", build("expand_dims", seen, axis=-1), Tensor(recurrence), start))

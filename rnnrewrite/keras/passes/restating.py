@@ -4,7 +4,9 @@ import copy
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
-from rnnrewrite.keras.model import KerasModel, input_shape, tensors_in
+from rnnrewrite.keras.model import KerasModel, Network, Release, input_shape, tensors_in
+from rnnrewrite.keras.passes.attention import keep_empty_attention
+from rnnrewrite.keras.passes.cells import spell_out_repeating
 from rnnrewrite.keras.passes.dialect import (
     avoid_time_distributed,
     change_generation,
@@ -13,7 +15,8 @@ from rnnrewrite.keras.passes.dialect import (
 )
 from rnnrewrite.keras.passes.layout import to_channels_last
 from rnnrewrite.keras.passes.padding import keep_masked_outputs
-from rnnrewrite.keras.passes.wiring import MaskPlan, plan_masks, wire_masks
+from rnnrewrite.keras.passes.upsampling import keep_upsampling
+from rnnrewrite.keras.passes.wiring import READERS, MaskPlan, plan_masks, unpack, wire_masks
 
 
 def restated(model: KerasModel, generation: int) -> KerasModel:
@@ -27,10 +30,8 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     writer = model.release
     if generation < writer.generation:  # More of Keras 2's layers run channels-first ops.
         to_channels_last(model)
-    plans: list[MaskPlan] = []
-    for layer in model.root.walk():  # Lazily, so that it does not enter the models that get unpacked.
-        if layer.network and not any(plan.network is layer.network for plan in plans):
-            plans.append(plan_masks(layer.network, writer, generation, model.notes))
+    keep_upsampling(model)
+    plans = _plans(model, READERS[generation])
     drop_release_quirks(model)
     if generation != writer.generation:
         change_generation(model, generation)
@@ -45,8 +46,8 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
             f"the model eagerly or on one length there: {', '.join(map(repr, wrappers))}"
         )
     for plan in plans:
-        keep_masked_outputs(plan, writer, generation, model.notes)
-        wire_masks(plan, generation)
+        _carry_out(plan)
+        model.notes += plan.notes
     if generation == 3 or model.container == "archive":
         untie(model)
     if generation == 3 and plans[0].reaches_loss and writer not in writers.WRAPPERS_DROP_MASKS:
@@ -54,3 +55,48 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
             "Keras 3.16 passes no mask from a recurrent layer to the loss: train with sample weights there"
         )
     return model
+
+
+def changes_of_meaning(model: KerasModel, reader: Release) -> dict[str, str]:
+    """By layer, what a release of the model's own generation would compute otherwise. Reads no weights.
+
+    Raises `RefusedError` for a difference that cannot be made up for.
+    """
+    model = copy.deepcopy(model)
+    changes = dict.fromkeys(keep_upsampling(model), "it would interpolate between other points")
+    for plan in _plans(model, [reader]):
+        _carry_out(plan)
+        changes |= plan.changes
+    return changes
+
+
+def _plans(model: KerasModel, readers: list[Release]) -> list[MaskPlan]:
+    """One for each network, the outermost first."""
+    spell_out_repeating(model)
+    plans: list[MaskPlan] = []
+    for layer in model.root.walk():  # Lazily, so that it does not enter the models that get unpacked.
+        if layer.network and not any(plan.network is layer.network for plan in plans):
+            plans.append(_plan(layer.network, model.release, readers))
+    return plans
+
+
+def _plan(network: Network, writer: Release, readers: list[Release]) -> MaskPlan:
+    """Unpacks the nested models that masks cross, if anything has to change: no mask can be named there."""
+    trial = copy.deepcopy(network)
+    unpacked, attached = unpack(trial, [writer, *readers])
+    if not unpacked or not _carry_out(plan_masks(trial, writer, readers, attached)):
+        return plan_masks(network, writer, readers, {})
+    unpacked, attached = unpack(network, [writer, *readers])
+    plan = plan_masks(network, writer, readers, attached)
+    plan.notes += [
+        f"the nested model {name!r} was unpacked, to pass masks into or out of it" for name in unpacked
+    ]
+    return plan
+
+
+def _carry_out(plan: MaskPlan) -> bool:
+    """Returns whether any layer had to change."""
+    keep_masked_outputs(plan)
+    keep_empty_attention(plan)
+    wire_masks(plan)
+    return bool(plan.changes)

@@ -11,8 +11,8 @@ from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, takes_name
 from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
 from rnnrewrite.keras.operations import Builder
 
-# One release for each way of passing masks on that a result has to withstand.
-READERS = {2: [Release((2, 10))], 3: [Release((3, 7)), Release((3, 15)), Release((3, 16))]}
+# One release for each way of passing masks on that a result has to withstand, the newest last.
+READERS = {2: [Release((2, 10)), Release((2, 15))], 3: [Release((3, 7)), Release((3, 15)), Release((3, 16))]}
 
 
 @dataclass
@@ -20,6 +20,12 @@ class MaskPlan:
     """The masks that the writer's layers saw. It is drawn up before any layer changes its kind."""
 
     network: Network
+    writer: Release
+    readers: list[Release]
+    """The releases, all of one generation, that are to agree with the writer."""
+    changes: dict[str, str] = field(default_factory=dict)
+    """By layer, what the readers would have computed otherwise."""
+    notes: list[str] = field(default_factory=list)
     named: dict[Call, Mask] = field(default_factory=dict)
     unnamed: dict[Call, list[Mask]] = field(default_factory=dict)
     reaches_loss: bool = False
@@ -27,6 +33,38 @@ class MaskPlan:
     """Calls that Keras 3 lets strip masks from tensors that others read, though the writer did not."""
     _built: dict[Computed, Tensor] = field(default_factory=dict)
     _meanings: dict[Tensor, Computed] = field(default_factory=dict)
+
+    @property
+    def generation(self) -> int:
+        return self.readers[0].generation
+
+    def builder(self, before: Call) -> Builder:
+        return Builder(self.network, before, self.generation)
+
+    def move_aside(self, call: Call) -> Call:
+        """Hands a call's work to a new one just before it, so that `conclude` can give its readers more."""
+        moved = self.network.insert(call, call.layer, *call.args, **call.kwargs).call
+        if call in self.named:
+            self.named[moved] = self.named.pop(call)
+        if call in self.unnamed:
+            self.unnamed[moved] = self.unnamed.pop(call)
+        if call in self.strippers:
+            self.strippers ^= {call, moved}
+        self.network.redirect(
+            {old: Tensor(moved, old.position) for old in self.outputs(call) if old.position}
+        )
+        return moved
+
+    def conclude(self, call: Call, result: Tensor) -> None:
+        """Makes a call that was moved aside give `result`, which is the last one built before it."""
+        self.network.calls.remove(result.call)
+        call.layer, call.args, call.kwargs = result.call.layer, result.call.args, result.call.kwargs
+        call.specs = {}
+
+    def outputs(self, call: Call) -> set[Tensor]:
+        """Those of a call's outputs that are read."""
+        read = tensors_in([self.network.outputs, [reader.inputs for reader in self.network.calls]])
+        return {tensor for tensor in read if tensor.call is call}
 
     def meaning(self, mask: Any) -> Any:
         """The mask in the writer's terms, undoing `tensor`."""
@@ -36,7 +74,7 @@ class MaskPlan:
             return Unknown(mask.layer, tuple(map(self.meaning, mask.given)))
         return self._meanings.get(mask, mask)
 
-    def tensor(self, mask: Mask, before: Call, generation: int) -> Tensor:
+    def tensor(self, mask: Mask, before: Call) -> Tensor:
         """Computes a mask in the network, so that it can be passed by name."""
         if isinstance(mask, Unknown):
             raise RefusedError(
@@ -49,12 +87,10 @@ class MaskPlan:
         calls = self.network.calls
         if mask not in self._built or calls.index(self._built[mask].call) > calls.index(before):
             operands = [
-                self.tensor(operand, before, generation)
-                if isinstance(operand, Computed | Unknown)
-                else operand
+                self.tensor(operand, before) if isinstance(operand, Computed | Unknown) else operand
                 for operand in mask.operands
             ]
-            build = Builder(self.network, before, generation)
+            build = self.builder(before)
             if mask.operation == "join_in_time":
                 self._built[mask] = build("concatenate", operands, axis=1)
             else:
@@ -64,21 +100,11 @@ class MaskPlan:
         return self._built[mask]
 
 
-def plan_masks(network: Network, writer: Release, generation: int, notes: list[str]) -> MaskPlan:
-    """A mask cannot be named across the edge of a nested model, which is unpacked if that is needed."""
-    trial = copy.deepcopy(network)
-    unpacked, attached = _unpack(trial, writer, generation)
-    if unpacked and any(_faults(_plan(trial, writer, attached), generation)):
-        unpacked, attached = _unpack(network, writer, generation)
-        notes += [
-            f"the nested model {name!r} was unpacked, to pass masks into or out of it" for name in unpacked
-        ]
-        return _plan(network, writer, attached)
-    return _plan(network, writer, {})
-
-
-def _plan(network: Network, writer: Release, attached: dict[Tensor, Mask]) -> MaskPlan:
-    plan, flow = MaskPlan(network), MaskFlow(network, writer, attached)
+def plan_masks(
+    network: Network, writer: Release, readers: list[Release], attached: dict[Tensor, Mask]
+) -> MaskPlan:
+    """Records the mask that each call got from the writer. `attached` has those that `unpack` found."""
+    plan, flow = MaskPlan(network, writer, readers), MaskFlow(network, writer, attached)
     for call in network.calls:
         flow.visit(call)
         if takes_named_mask(call.layer):
@@ -95,14 +121,18 @@ def _plan(network: Network, writer: Release, attached: dict[Tensor, Mask]) -> Ma
     return plan
 
 
-def _faults(plan: MaskPlan, generation: int) -> Iterator[Call]:
+def _faults(plan: MaskPlan) -> Iterator[Call]:
     """The calls that some reader would give other masks. The caller may mend each before the next."""
-    flows = [MaskFlow(plan.network, reader) for reader in READERS[generation]]
+    flows = [MaskFlow(plan.network, reader) for reader in plan.readers]
     for call in list(plan.network.calls):
         for flow in flows:
             flow.visit(call)
-        strips = generation == 3 and call in plan.strippers
-        if strips or not all(_as_planned(plan, flow, call) for flow in flows):
+        if not all(_as_planned(plan, flow, call) for flow in flows):
+            had_one = plan.named.get(call) or any(plan.unnamed.get(call, ()))
+            change = "it would not get the same mask" if had_one else "it would get a mask, and had none"
+            plan.changes.setdefault(call.layer.name, change)
+            yield call
+        elif call in plan.strippers and plan.readers[-1] in writers.HEADS_STRIP_MASKS:
             yield call
 
 
@@ -113,24 +143,23 @@ def _as_planned(plan: MaskPlan, flow: MaskFlow, call: Call) -> bool:
     return call not in plan.named or plan.meaning(flow.named(call)) == plan.named[call]
 
 
-def wire_masks(plan: MaskPlan, generation: int) -> None:
-    for call in _faults(plan, generation):
+def wire_masks(plan: MaskPlan) -> None:
+    """Gives each layer the planned mask, wherever a reader would give it another."""
+    for call in _faults(plan):
         if call in plan.unnamed:
-            if generation == 2 and call.layer.is_a("Multiply", "Minimum", "Maximum"):
+            if plan.generation == 2 and call.layer.is_a("Multiply", "Minimum", "Maximum"):
                 raise RefusedError(f"layer {call.layer.name!r} skips masked values, which Keras 2's does not")
             wanted = dict(zip(call.inputs, plan.unnamed[call]))
-            call.redirect(
-                {tensor: _carrying(plan, tensor, mask, call, generation) for tensor, mask in wanted.items()}
-            )
+            call.redirect({tensor: _carrying(plan, tensor, mask, call) for tensor, mask in wanted.items()})
         elif mask := plan.named[call]:
-            call.kwargs["mask"] = plan.tensor(mask, call, generation)
+            call.kwargs["mask"] = plan.tensor(mask, call)
         else:
-            call.args[0] = _carrying(plan, call.inputs[0], None, call, generation)
+            call.args[0] = _carrying(plan, call.inputs[0], None, call)
 
 
-def _carrying(plan: MaskPlan, tensor: Tensor, mask: Mask, before: Call, generation: int) -> Tensor:
+def _carrying(plan: MaskPlan, tensor: Tensor, mask: Mask, before: Call) -> Tensor:
     """The same values with this mask travelling along, or with none."""
-    bare = Builder(plan.network, before, generation)("multiply", tensor, 1)
+    bare = plan.builder(before)("multiply", tensor, 1)
     if mask is None:
         return bare
     # A model is the one stock layer that attaches a named mask to its input and leaves the values be.
@@ -141,21 +170,25 @@ def _carrying(plan: MaskPlan, tensor: Tensor, mask: Mask, before: Call, generati
     carrier = Layer(
         "Sequential", {"name": name}, network=Network([start, end], Tensor(start), Tensor(end), [])
     )
-    return plan.network.insert(before, carrier, bare, mask=plan.tensor(mask, before, generation))
+    return plan.network.insert(before, carrier, bare, mask=plan.tensor(mask, before))
 
 
-def _unpack(network: Network, writer: Release, generation: int) -> tuple[list[str], dict[Tensor, Mask]]:
-    """Replaces each nested model that a mask enters or leaves by its layers."""
+def unpack(network: Network, releases: list[Release]) -> tuple[list[str], dict[Tensor, Mask]]:
+    """Replaces each nested model that a mask enters or leaves by its layers.
+
+    Returns their names, and the masks that they were given by name.
+    """
     names: dict[str, None] = {}
     attached: dict[Tensor, Mask] = {}
-    while call := next(_crossed(network, [writer, *READERS[generation]], attached), None):
+    while call := next(_crossed(network, releases, attached), None):
         names[call.layer.name] = None
         attached.update(zip(tensors_in(call.args), tensors_in(call.kwargs.get("mask"))))
-        _inline(network, call)
+        inline(network, call)
     return list(names), attached
 
 
-def _inline(network: Network, call: Call) -> None:
+def inline(network: Network, call: Call) -> None:
+    """Replaces the call of a nested model by the calls within it."""
     inner = call.layer.network
     assert inner
     given = dict(zip(tensors_in(inner.inputs), tensors_in(call.args)))

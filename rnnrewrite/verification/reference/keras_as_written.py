@@ -19,6 +19,7 @@ from rnnrewrite.patching import patched, pinned
 from rnnrewrite.training import cudnn_classes
 
 Array = NDArray[Any]
+_Patches = Iterator[AbstractContextManager[None]]
 
 
 def cudnn_recurrence(x: Array, kernel: Array, recurrent: Array, bias: Array, *states: Array) -> list[Array]:
@@ -64,21 +65,39 @@ def _cudnn_batch(self: Any, inputs: Any, initial_state: list[Any]) -> tuple[Any,
     return tf.transpose(outputs, [1, 0, 2]) if self.time_major else outputs, states
 
 
-def adjustments(keras: Any, writer: Release) -> Iterator[AbstractContextManager[None]]:
+def adjustments(keras: Any, writer: Release) -> _Patches:
     """To be in force while the model is loaded and traced."""
     return _keras_3(keras, writer) if writer.generation == 3 else _keras_2(keras, writer)
 
 
-def _keras_2(keras: Any, writer: Release) -> Iterator[AbstractContextManager[None]]:
+def _keras_2(keras: Any, writer: Release) -> _Patches:
     for layer in cudnn_classes(keras):
         yield patched(layer, "_process_batch", _cudnn_batch)
-    if writer.number < (2, 10):
-        yield patched(keras.layers.MultiHeadAttention, "supports_masking", pinned("supports_masking", False))
-        yield patched(keras.layers.MultiHeadAttention, "_compute_attention_mask", _only_the_given_mask)
+    layers, number = keras.layers, writer.number
+    standalone = number < (2, 4) and not writer.in_tensorflow
+    predates_zeroing = standalone or number < (2, 2)
+    if number < (2, 14):
+        yield patched(layers.GroupNormalization, "call", _without_mask(layers.GroupNormalization.call))
+    if number < (2, 10):
+        yield patched(layers.MultiHeadAttention, "supports_masking", pinned("supports_masking", False))
+        yield patched(layers.MultiHeadAttention, "_compute_attention_mask", _only_the_given_mask)
+    if number < (2, 5):
+        yield patched(
+            layers.Softmax, "call", _without_mask(layers.Softmax.call, unless_it_fits=not standalone)
+        )
+    if number < (2, 5) and not standalone:
+        yield patched(layers.ReLU, "supports_masking", pinned("supports_masking", False))
+    if number < (2, 3) or standalone:
+        yield from _old_time_distributed(layers.TimeDistributed, number, standalone)
+    if number == (2, 2, 4) and not standalone:
+        yield from _fused_layers_that_ignore_zeroing(layers)
+    if predates_zeroing:
+        yield patched(layers.UpSampling2D, "call", _without_half_pixels(layers.UpSampling2D.call))
+    if standalone:
+        yield from _flat_stacks(layers.StackedRNNCells, last_cell_first=number < (2, 2, 3))
 
-    backend = sys.modules[keras.layers.RNN.__module__].backend
+    backend = sys.modules[layers.RNN.__module__].backend
     stock = backend.rnn
-    predates_zeroing = writer.number < ((2, 2) if writer.in_tensorflow else (2, 4))
 
     def rnn(step: Any, inputs: Any, initial_states: Any, mask: Any = None, **settings: Any) -> Any:
         if (
@@ -92,7 +111,8 @@ def _keras_2(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             mask.set_shape(inputs.shape[:2])
         if predates_zeroing:
             settings["zero_output_for_mask"] = False
-        if mask is None or not predates_zeroing or writer.number > (2, 2, 4) or mask.shape.rank != 2:
+        emits_state = predates_zeroing and number <= (2, 2, 4) and not settings.get("unroll")
+        if mask is None or not emits_state or mask.shape.rank != 2:
             return stock(step, inputs, initial_states, mask=mask, **settings)
 
         def emit_state_if_masked(given: tuple[Any, Any], states: Any) -> Any:
@@ -108,11 +128,98 @@ def _keras_2(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
     yield patched(backend, "rnn", rnn)
 
 
+def _without_mask(call: Any, unless_it_fits: bool = False) -> Any:
+    @wraps(call)
+    def unmasked(self: Any, inputs: Any, mask: Any = None) -> Any:
+        kept = unless_it_fits and mask is not None and mask.shape.rank == inputs.shape.rank
+        return call(self, inputs, mask if kept else None)
+
+    return unmasked
+
+
+def _old_time_distributed(wrapper: Any, number: tuple[int, ...], standalone: bool) -> _Patches:
+    """It knew nothing of masks before Keras 2.2, and for a while after that none in a batch of fixed size."""
+    call, compute_mask = wrapper.call, wrapper.compute_mask
+
+    def knows_no_masks(self: Any, inputs: Any) -> bool:
+        built_for_batch = vars(self).setdefault("_built_for_batch", inputs.shape[0])
+        return bool(built_for_batch) or (standalone and number < (2, 2))
+
+    def old_call(self: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        return call(self, inputs, training, None if knows_no_masks(self, inputs) and standalone else mask)
+
+    def old_compute_mask(self: Any, inputs: Any, mask: Any = None) -> Any:
+        return mask if knows_no_masks(self, inputs) else compute_mask(self, inputs, mask)
+
+    yield patched(wrapper, "call", old_call)
+    yield patched(wrapper, "compute_mask", old_compute_mask)
+
+
+def _fused_layers_that_ignore_zeroing(layers: Any) -> _Patches:
+    """Those of TensorFlow 2.0 and 2.1. A file from 1.x has the same number, and initializers with a dtype."""
+    from_tensorflow_1 = []
+
+    def noting_the_writer(build: Any) -> Any:
+        def from_config(cls: Any, config: dict[str, Any]) -> Any:
+            initializers = [value for key, value in config.items() if key.endswith("_initializer")]
+            from_tensorflow_1.extend(each for each in initializers if "dtype" in str(each))
+            return build(cls, config)
+
+        return classmethod(from_config)
+
+    def zeroes(self: Any) -> bool:
+        gates = self.activation.__name__, self.recurrent_activation.__name__
+        fused = gates == ("tanh", "sigmoid") and self.use_bias and getattr(self, "reset_after", True)
+        ignored = fused and not (self.unroll or self.recurrent_dropout or from_tensorflow_1)
+        return bool(vars(self).get("zero_output_for_mask")) and not ignored
+
+    for layer in (layers.LSTM, layers.GRU):
+        yield patched(layer, "from_config", noting_the_writer(layer.from_config.__func__))
+        yield patched(layer, "zero_output_for_mask", pinned("zero_output_for_mask", None).getter(zeroes))
+
+
+def _without_half_pixels(call: Any) -> Any:
+    def upsample(self: Any, inputs: Any) -> Any:
+        if self.interpolation != "bilinear":
+            return call(self, inputs)
+        first = self.data_format == "channels_first"
+        image = tf.transpose(inputs, [0, 2, 3, 1]) if first else inputs
+        image = tf.compat.v1.image.resize_bilinear(image, tf.shape(image)[1:3] * self.size)
+        outputs = tf.transpose(image, [0, 3, 1, 2]) if first else image
+        return tf.ensure_shape(outputs, self.compute_output_shape(inputs.shape))
+
+    return upsample
+
+
+def _flat_stacks(stack: Any, last_cell_first: bool) -> _Patches:
+    """The states of stacked cells as one flat list, in the writer's order."""
+
+    def listed(per_cell: list[Any]) -> list[Any]:
+        return tf.nest.flatten(per_cell[::-1] if last_cell_first else per_cell)
+
+    def call(self: Any, inputs: Any, states: Any, training: Any = None) -> Any:
+        owners = listed([[at] * len(tf.nest.flatten(cell.state_size)) for at, cell in enumerate(self.cells)])
+        following = []
+        for at, cell in enumerate(self.cells):
+            inputs, own = cell(inputs, [state for owner, state in zip(owners, states) if owner == at])
+            following.append(own)
+        return inputs, listed(following)
+
+    def get_initial_state(self: Any, inputs: Any = None, batch_size: Any = None, dtype: Any = None) -> Any:
+        return [tf.zeros([batch_size, size], dtype) for size in self.state_size]
+
+    yield patched(
+        stack, "state_size", property(lambda self: listed([cell.state_size for cell in self.cells]))
+    )
+    yield patched(stack, "get_initial_state", get_initial_state)
+    yield patched(stack, "call", call)
+
+
 def _only_the_given_mask(self: Any, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
     return attention_mask
 
 
-def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[None]]:
+def _keras_3(keras: Any, writer: Release) -> _Patches:
     layers = keras.layers
     installed = Release.parse(keras.__version__).number
 
@@ -125,6 +232,10 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
         if writer.number < (3, 11) <= installed:
             yield patched(layer, "_set_mask_metadata", _pass_on_only_unnamed_masks)
     yield patched(layers.TimeDistributed, "call", _counting_its_steps(layers.TimeDistributed.call))
+    if writer.number < (3, 16) <= installed:
+        yield patched(layers.Attention, "_apply_scores", _averaging_scores)
+    if writer.number < (3, 10) <= installed:
+        yield patched(layers.Softmax, "call", _averaging_softmax(layers.Softmax.call))
     if writer.number < (3, 8) <= installed:
         yield patched(layers.MultiHeadAttention, "call", _sparing_its_inputs(layers.MultiHeadAttention.call))
     if writer.number < (3, 4) <= installed:
@@ -136,6 +247,29 @@ def _keras_3(keras: Any, writer: Release) -> Iterator[AbstractContextManager[Non
             (layers.Maximum, tf.maximum),
         ):
             yield patched(layer, "_merge_function", lambda _, inputs, merge=merge: reduce(merge, inputs))
+
+
+def _lowered(scores: Any, mask: Any) -> Any:
+    """Masked scores made very negative. Where all are masked they come out equal, and not as nothing."""
+    lowest = -3e4 if scores.dtype == tf.float16 else -1e9
+    return scores if mask is None else tf.where(tf.cast(mask, tf.bool), scores, tf.cast(lowest, scores.dtype))
+
+
+def _averaging_softmax(call: Any) -> Any:
+    @wraps(call)
+    def softmax(self: Any, inputs: Any, mask: Any = None) -> Any:
+        return call(self, _lowered(inputs, mask))
+
+    return softmax
+
+
+def _averaging_scores(
+    self: Any, scores: Any, value: Any, scores_mask: Any = None, training: Any = None
+) -> Any:
+    if scores_mask is not None and scores_mask.shape.rank == 2:
+        scores_mask = scores_mask[:, None]
+    weights = tf.nn.softmax(_lowered(scores, scores_mask))
+    return weights @ value, weights
 
 
 def _counting_its_steps(call: Any) -> Any:

@@ -1,0 +1,29 @@
+"""Adds the few slices that passes need to a network of either generation."""
+
+from typing import Any
+
+from rnnrewrite.keras.model import Call, Layer, Network, Tensor
+from rnnrewrite.keras.operations import translate_operation
+
+_ALL = {"start": None, "stop": None, "step": None}
+
+
+def from_last(network: Network, before: Call | None, generation: int, tensor: Tensor, axis: int) -> Tensor:
+    """The last item along an axis, which is kept."""
+    return _sliced(network, before, generation, tensor, [*[_ALL] * axis, _ALL | {"start": -1}])
+
+
+def last_step(network: Network, before: Call | None, generation: int, sequence: Tensor) -> Tensor:
+    return _sliced(network, before, generation, sequence, [_ALL, -1])
+
+
+def _sliced(network: Network, before: Call | None, generation: int, tensor: Tensor, key: list[Any]) -> Tensor:
+    config = {
+        "name": f"{tensor.call.layer.name}_last",
+        "trainable": True,
+        "function": "__operators__.getitem",
+    }
+    call = Call(Layer("SlicingOpLambda", config, "operation"), [tensor], {"slice_spec": key})
+    if generation == 3:
+        call = translate_operation(call, generation)
+    return network.insert(before, call.layer, *call.args, **call.kwargs)
