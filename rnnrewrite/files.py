@@ -1,6 +1,6 @@
 """Reading a file, with an error that names it and the cause."""
 
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from google.protobuf import text_format
@@ -31,6 +31,14 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 def head(path: Path) -> bytes:
     return read_bytes(path, _HEAD_BYTES)
+
+
+def beside(index: Path, name: str) -> Path:
+    """The file that an index lists as `name`, which must lie in the index's folder or below it."""
+    relative = PureWindowsPath(name)  # It takes either slash, and knows drives.
+    if relative.anchor or ".." in relative.parts or ":" in name:
+        raise InputError(f"{index}: it lists {name!r}, which lies outside its folder")
+    return index.parent.joinpath(*relative.parts)
 
 
 def is_text(data: bytes) -> bool:

@@ -11,6 +11,9 @@ MAX_CONFIG_DEPTH = 200
 
 MAX_CONFIG_BYTES = 64 << 20
 
+MAX_YAML_BYTES = 4 << 20
+"""Lower, because YAML is parsed in Python."""
+
 MAX_EXPANDED_BYTES = 64 << 30
 """What an archive or an HDF5 file may expand to."""
 

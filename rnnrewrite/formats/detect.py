@@ -3,19 +3,23 @@
 import codecs
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.files import head, is_text
+from rnnrewrite.formats.search import CHUNKED, holds_one_model, is_keras_folder, search
+from rnnrewrite.formats.search import MODEL_SUFFIXES as MODEL_SUFFIXES
+from rnnrewrite.formats.search import SAVED_MODEL_FILES as SAVED_MODEL_FILES
+from rnnrewrite.keras.read.weights import linked_files
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
-_CHUNKED = "saved_model.cpb"
-
-MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".meta", ".model", ".pb", ".pbtxt")
-
+_TEXT_SUFFIXES = (".json", ".yaml", ".yml")
+_KERAS_TEXT = re.compile(rb"""["']?(\{|---|backend:|class_name:|config:|keras_version:)""")
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 _CHECKPOINT_PART = re.compile(r"\.index|\.data-\d+-of-\d+")
 
 
@@ -32,11 +36,13 @@ class Container(Enum):
 class Source:
     container: Container
     path: Path
-    """A SavedModel's folder, a checkpoint's .meta file, and otherwise the file."""
+    """The folder of a SavedModel or an unzipped `.keras`, a checkpoint's .meta file, or else the file."""
 
     @property
     def paths(self) -> list[Path]:
         """All that the model consists of."""
+        if self.container is Container.KERAS:
+            return [self.path, *linked_files(self.path)]
         if self.container is not Container.CHECKPOINT:
             return [self.path]
         siblings = (path for path in self.path.parent.iterdir() if path.stem == self.path.stem)
@@ -58,20 +64,34 @@ def _detect(path: Path) -> Source:
     if path.is_dir():
         if is_saved_model(path):
             return Source(Container.SAVED_MODEL, path)
-        if (path / _CHUNKED).exists():
-            raise InputError(f"{path}: a SavedModel in the chunked format ({_CHUNKED}) is not supported")
+        if is_keras_folder(path):
+            return Source(Container.KERAS, path)
+        if (path / CHUNKED).exists():
+            raise InputError(f"{path}: a SavedModel in the chunked format ({CHUNKED}) is not supported")
         raise InputError(f"{path}: this folder is no model: it has no saved_model.pb")
     if not path.exists() and (meta := path.with_name(path.name + ".meta")).exists():
         path = meta
     start = head(path)
     if path.name in SAVED_MODEL_FILES:
         return Source(Container.SAVED_MODEL, path.parent)
+    _refuse_packed(path, start)
     return Source(_container(path, start), path)
+
+
+def _refuse_packed(path: Path, start: bytes) -> None:
+    if start.startswith(_COMPRESSED) or start[257:262] == b"ustar":
+        raise InputError(f"{path}: a tar or compressed file: unpack it, and name the model that was in it")
+    if start.startswith(b"PK"):
+        with suppress(BadZipFile), ZipFile(path) as zipped:
+            if any(name.endswith(SAVED_MODEL_FILES) for name in zipped.namelist()):
+                raise InputError(f"{path}: a zip file of a SavedModel: unpack it, and name the folder")
 
 
 def _container(path: Path, start: bytes) -> Container:
     text = start.removeprefix(codecs.BOM_UTF8).lstrip()
-    if start.startswith((b"\x89HDF", b"PK")) or (text.startswith(b"{") and is_text(start)):
+    # Under one of these suffixes, text that is broken still goes to the reader that can say what is wrong.
+    is_keras_text = path.suffix.lower() in _TEXT_SUFFIXES or (is_text(start) and _KERAS_TEXT.match(text))
+    if start.startswith((b"\x89HDF", b"PK")) or is_keras_text:
         return Container.KERAS
     if start[4:8] == b"TFL3":
         return Container.TFLITE
@@ -95,38 +115,20 @@ def extent(model: Path) -> Path:
 
 def is_searched(path: Path) -> bool:
     """Whether this is a folder of models, rather than a model."""
-    return os.path.isdir(path) and not _holds_one_model(path)  # noqa: PTH112  (never raises)
+    return os.path.isdir(path) and not holds_one_model(path)  # noqa: PTH112  (never raises)
 
 
-def _holds_one_model(folder: Path) -> bool:
-    """Even one that we cannot read, or whose graph is lost: a search must not pass over it."""
-    return any(
-        os.path.lexists(folder / name)
-        for name in (*SAVED_MODEL_FILES, _CHUNKED, "keras_metadata.pb", "fingerprint.pb")
-    )
+def find_models(paths: Iterable[Path], exclude: Sequence[str] = ()) -> Iterator[tuple[Path, Path]]:
+    """Each model, with its path within what was named. A folder that is no model itself is searched.
 
-
-def find_models(paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
-    """Each model, with its path within what was named. A folder that is no model itself is searched."""
+    A search leaves out the files and folders that match a glob of `exclude`. What is named is never left out.
+    """
     for path in paths:
         if not is_searched(path):
             named = path.parent if path.name in SAVED_MODEL_FILES else path
             yield path, Path(Path(os.path.abspath(named)).name)  # noqa: PTH100  (a link keeps its own name)
             continue
-        found = list(_search(path))
+        found = search(path, exclude)
         if not found:
             raise InputError(f"{path}: no model in this folder or below it")
         yield from ((model, model.relative_to(path)) for model in found)
-
-
-def _search(top: Path) -> Iterator[Path]:
-    def unreadable(error: OSError) -> None:
-        raise InputError(f"{error.filename}: cannot be read: {error.strerror}")
-
-    for root, folders, files in os.walk(top, onerror=unreadable):
-        visible = sorted(name for name in folders if not name.startswith("."))
-        models = [name for name in visible if _holds_one_model(Path(root, name))]
-        folders[:] = [name for name in visible if name not in models]
-        named = [name for name in files if name.lower().endswith(MODEL_SUFFIXES) and not name.startswith(".")]
-        named = [name for name in named if not name.endswith(".weights.h5")]
-        yield from (Path(root, name) for name in sorted(models + named))

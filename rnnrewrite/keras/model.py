@@ -25,14 +25,17 @@ class Release:
     in_tensorflow: bool = False
     """A `tf.keras` from the years when Keras was also a separate library with the same numbers."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "number", (*self.number, 0, 0, 0)[:3])  # As tuples, 3.16 precedes 3.16.0.
+
     @staticmethod
     def parse(text: str) -> Release:
-        digits = [*re.findall(r"\d+", text), "0", "0", "0"]
-        return Release(tuple(map(int, digits[:3])), text.endswith("-tf"))
+        return Release(tuple(map(int, re.findall(r"\d+", text))), text.endswith("-tf"))
 
     @property
     def generation(self) -> int:
-        return self.number[0]
+        """Whose config it is held in. That of Keras 1 is upgraded as it is read."""
+        return max(self.number[0], 2)
 
     def __str__(self) -> str:
         return ".".join(map(str, self.number)) + ("-tf" if self.in_tensorflow else "")
@@ -191,11 +194,13 @@ class KerasModel:
     """How the weights are stored."""
     root: Layer
     source_config: Config
-    """As the file has it. Edits do not reach it."""
+    """As the file has it, in the terms of Keras 2 or 3. Edits do not reach it."""
     training: Training | None = None
     weight_loader: Callable[[KerasModel], None] | None = None
     notes: list[str] = field(default_factory=list)
     """Warnings for whoever converts it."""
+    shared_reading: list[str] = field(default_factory=list)
+    """The parts of reading it that no installed Keras can do, and that verification has to take over."""
     input_names: list[str] = field(init=False)
     output_names: list[str] = field(init=False)
     """Fixed at reading, so that they outlive a change of the last layer."""

@@ -19,6 +19,8 @@ class Contents:
 
     variables: dict[str, list["NDArray[Any]"]] = field(default_factory=dict)
     assets: dict[str, bytes] = field(default_factory=dict)
+    respelled: bool = False
+    """The installed Keras would not find them where the file has them."""
 
 
 def slots_of(layer: Layer) -> list[catalog.Slot] | None:

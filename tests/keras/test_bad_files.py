@@ -11,6 +11,7 @@ import pytest
 import rnnrewrite
 from rnnrewrite import InputError, RefusedError
 from rnnrewrite.keras.read.opening import read
+from rnnrewrite.options import ReadOptions
 from tests.keras.models import FIXTURES, config_of, edited
 
 HDF5, ARCHIVE = FIXTURES / "cudnn-2.2.4.h5", FIXTURES / "stack-3.7.0.keras"
@@ -62,7 +63,7 @@ def test_a_git_lfs_pointer_given_as_weights(tmp_path):
         "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
     )
     with pytest.raises(InputError, match=r"weights\.h5: a Git LFS pointer"):
-        read(tmp_path / "model.json", tmp_path / "weights.h5").load_weights()
+        read(tmp_path / "model.json", ReadOptions(tmp_path / "weights.h5")).load_weights()
 
 
 @pytest.mark.parametrize("member", ["../up", "assets/../../up", "/root", "C:\\root", "assets\\..\\..\\up"])

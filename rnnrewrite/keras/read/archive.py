@@ -1,20 +1,23 @@
-"""`.keras` archives: a zip of config.json, metadata.json, model.weights.h5 and assets."""
+"""`.keras` archives, zipped or as a folder: config.json, metadata.json, the weights and assets."""
 
 from __future__ import annotations
 
 import io
+import re
 import stat
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 from zipfile import ZipFile
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.keras.nest import parse_json
+from rnnrewrite.files import beside, head
+from rnnrewrite.keras.nest import Config, parse_json
 from rnnrewrite.keras.read import hdf5
 from rnnrewrite.keras.storage import CONFIG, METADATA, WEIGHTS, Contents
-from rnnrewrite.keras.write.containers import write_archive as write_archive
 from rnnrewrite.limits import MAX_CONFIG_BYTES
 
 if TYPE_CHECKING:
@@ -22,48 +25,150 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MAGIC = b"PK"
+SHARD_INDEX, SHARD_MAP = "model.weights.json", "weight_map"
+_OLD_LAYERS = "_layer_checkpoint_dependencies"
+"""Where Keras 2.12 to 2.14 keep what later releases keep under `layers`."""
+
+Members = dict[str, Callable[[], IO[bytes]]]
+"""The files of an archive by name, each with a way to open it."""
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[ZipFile]:
-    with ZipFile(path) as archive:
-        for member in archive.infolist():
-            name = PureWindowsPath(member.filename)  # It takes either slash, and knows drives.
-            if name.anchor or ".." in name.parts or stat.S_ISLNK(member.external_attr >> 16):
-                raise InputError(f"its member {member.filename!r} points outside the archive")
-        hdf5.check_expansion(sum(member.file_size for member in archive.infolist()), path.stat().st_size)
-        for required in (CONFIG, METADATA, WEIGHTS):
-            if required not in archive.namelist():
-                raise InputError(f"it is a zip file without {required}, so not a whole Keras archive")
-        yield archive
+def open_archive(path: Path) -> Iterator[Members]:
+    if path.is_dir():
+        yield _whole(_of_folder(path), "a folder")
+    else:
+        with ZipFile(path) as archive:
+            yield _whole(_of_zip(archive, path.stat().st_size), "a zip file")
 
 
-def read_json(archive: ZipFile, name: str) -> Any:
-    with archive.open(name) as member:
+def _of_folder(folder: Path) -> Members:
+    files = [file for file in (*folder.iterdir(), *folder.glob("assets/**/*")) if file.is_file()]
+    return {file.relative_to(folder).as_posix(): partial(_open_file, file) for file in files}
+
+
+def _open_file(path: Path) -> IO[bytes]:
+    if path.stat().st_size:
+        head(path)  # It names a Git LFS pointer.
+    return path.open("rb")
+
+
+def _of_zip(archive: ZipFile, size: int) -> Members:
+    for member in archive.infolist():
+        name = PureWindowsPath(member.filename)  # It takes either slash, and knows drives.
+        if name.anchor or ".." in name.parts or stat.S_ISLNK(member.external_attr >> 16):
+            raise InputError(f"its member {member.filename!r} points outside the archive")
+    hdf5.check_expansion(sum(member.file_size for member in archive.infolist()), size)
+    return {name: partial(archive.open, name) for name in archive.namelist() if not name.endswith("/")}
+
+
+def _whole(members: Members, what: str) -> Members:
+    for required in (CONFIG, METADATA, SHARD_INDEX if SHARD_INDEX in members else WEIGHTS):
+        if required not in members:
+            raise InputError(f"it is {what} without {required}, so not a whole Keras archive")
+    return members
+
+
+def read_json(members: Members, name: str) -> Any:
+    with members[name]() as member:
         return parse_json(member.read(MAX_CONFIG_BYTES + 1), name)
 
 
-def read_contents(path: Path) -> Contents:
-    with open_archive(path) as archive:
-        with hdf5.open_hdf5(io.BytesIO(archive.read(WEIGHTS)), path.stat().st_size) as file:
-            contents = read_variables(file)
-        for name in archive.namelist():
-            if name.startswith("assets/") and not name.endswith("/"):
-                contents.assets[_plain(name.removeprefix("assets/"))] = archive.read(name)
+def read_archive(path: Path) -> Contents:
+    with open_archive(path) as members:
+
+        def data(name: str) -> bytes:
+            if name not in members:
+                raise InputError(f"its shard {name} is missing")
+            with members[name]() as member:
+                return member.read()
+
+        names = [WEIGHTS] if WEIGHTS in members else _shard_names(read_json(members, SHARD_INDEX))
+        assets = {name.removeprefix("assets/"): data(name) for name in members if name.startswith("assets/")}
+        contents = _contents((io.BytesIO(data(name)) for name in names), assets)
+    contents.respelled |= names != [WEIGHTS]
     return contents
 
 
-def read_variables(file: h5py.File) -> Contents:
-    numbered: dict[str, dict[int, NDArray[Any]]] = {}
-    for path, data in hdf5.datasets(file):
-        *folder, marker, index = _plain(path).split("/")
+def read_weight_files(paths: Iterable[Path]) -> Contents:
+    """A `.weights.h5`, or its shards, are laid out like the weights of an archive."""
+    return _contents(paths, {})
+
+
+def shards(index: Config, path: Path) -> list[Path]:
+    """The files that the `.weights.json` at `path` lists."""
+    return [beside(path, name) for name in _shard_names(index)]
+
+
+def _shard_names(index: Config) -> list[str]:
+    listed = (names if isinstance(names, list) else [names] for names in index[SHARD_MAP].values())
+    return sorted({name for names in listed for name in names})
+
+
+def _contents(sources: Iterable[Path | io.BytesIO], assets: dict[str, bytes]) -> Contents:
+    variables: dict[str, NDArray[Any]] = {}
+    groups: set[str] = set()
+    for source in sources:
+        with hdf5.open_hdf5(source) as file:
+            variables.update((path, data[...]) for path, data in hdf5.datasets(file))
+            groups.update(_group_paths(file))
+    return from_paths(variables, assets, groups)
+
+
+def _group_paths(file: h5py.File) -> list[str]:
+    paths: list[str] = []
+    file.visit(paths.append)
+    return paths
+
+
+def from_paths(
+    variables: dict[str, NDArray[Any]], assets: dict[str, bytes], groups: Iterable[str] = ()
+) -> Contents:
+    """Sorts variables by their owners. `groups` adds the paths of the layers that have none."""
+    plain = _Paths([*variables, *groups])
+    numbered: dict[str, dict[int, NDArray[Any]]] = defaultdict(dict)
+    for path, value in variables.items():
+        *folder, marker, index = ["", *plain(path).split("/")]
         if marker != "vars" or not index.isdigit():
             raise InputError(f"it stores {path!r} in a way that only the layer's own code can read")
-        numbered.setdefault("/".join(folder), {})[int(index)] = data[...]
-    return Contents({folder: [found[i] for i in range(len(found))] for folder, found in numbered.items()})
+        numbered["/".join(folder[1:])][int(index)] = value
+    return Contents(
+        {folder: [found[at] for at in range(len(found))] for folder, found in numbered.items()},
+        {plain(name): data for name, data in assets.items()},
+        respelled=any(plain(path) != path for path in variables),
+    )
 
 
-def _plain(path: str) -> str:
-    """Evens out what Windows and the first releases with this format spelled differently."""
-    aliases = {"_layer_checkpoint_dependencies": "layers"}
-    return "/".join(aliases.get(step, step) for step in path.replace("\\", "/").split("/"))
+class _Paths:
+    """Spells paths as today's Keras does on Linux.
+
+    Windows wrote backslashes. Keras 2.13 counts a layer with weights twice: dense, dense_2, dense_4.
+    """
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._siblings: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for steps in map(self._steps, paths):
+            for at in range(1, len(steps)):
+                if steps[at - 1] == _OLD_LAYERS:
+                    self._siblings[steps[:at]].add(steps[at])
+
+    def __call__(self, path: str) -> str:
+        steps = self._steps(path)
+        renamed = (self._renumbered(step, self._siblings.get(steps[:at])) for at, step in enumerate(steps))
+        return "/".join("layers" if step == _OLD_LAYERS else step for step in renamed)
+
+    @staticmethod
+    def _steps(path: str) -> tuple[str, ...]:
+        return tuple(path.replace("\\", "/").split("/"))
+
+    @staticmethod
+    def _renumbered(name: str, siblings: set[str] | None) -> str:
+        def split(name: str) -> tuple[str, int]:
+            numbered = re.fullmatch(r"(.*)_(\d+)", name)
+            return (numbered[1], int(numbered[2])) if numbered else (name, 0)
+
+        if not siblings:
+            return name
+        kind, number = split(name)
+        earlier = sum(other == kind and count < number for other, count in map(split, siblings))
+        return f"{kind}_{earlier}" if earlier else kind

@@ -8,9 +8,8 @@ from rnnrewrite.errors import InputError
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.model import KerasModel, Layer, Weight
 from rnnrewrite.keras.order import as_listed, leaves
+from rnnrewrite.keras.read.layouts import join_gates
 from rnnrewrite.keras.storage import Contents, folders, slots_of
-from rnnrewrite.keras.write.containers import gather_archive as gather_archive
-from rnnrewrite.keras.write.containers import gather_hdf5 as gather_hdf5
 
 
 def _misfit(layer: Layer) -> InputError:
@@ -30,11 +29,12 @@ def bind_hdf5(model: KerasModel, groups: dict[str, list[Weight]]) -> None:
     if len(owners) != len(groups):
         raise InputError(f"it has weights for {len(groups)} layers, but {len(owners)} layers need them")
     for top, weights in zip(owners, groups.values()):
-        _share_out(top, weights)
+        _share_out(top, weights, freezes=model.release.number >= (1, 0, 7))
 
 
-def _share_out(top: Layer, weights: list[Weight]) -> None:
-    inside = leaves(top, as_listed)
+def _share_out(top: Layer, weights: list[Weight], *, freezes: bool) -> None:
+    """Without `freezes`, as in the first releases, a frozen layer's weights stay among those that train."""
+    inside = [(leaf, trains or not freezes) for leaf, trains in leaves(top, as_listed)]
     queue = deque(weights)
     for leaf, _ in inside:
         leaf.weights = []
@@ -45,6 +45,8 @@ def _share_out(top: Layer, weights: list[Weight]) -> None:
     for trainable in (True, False):
         for leaf, trains in inside:
             slots = slots_of(leaf)
+            if trains == trainable:
+                join_gates(leaf, queue)
             for slot in slots or ():
                 if (trains and slot.trainable) == trainable:
                     if not queue:

@@ -6,13 +6,13 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rnnrewrite.errors import InputError
+from rnnrewrite.files import head
 from rnnrewrite.keras.model import Weight
-from rnnrewrite.keras.write.containers import write_hdf5 as write_hdf5
 from rnnrewrite.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH, MAX_EXPANDED_BYTES, MAX_EXPANSION_RATIO
 
 if TYPE_CHECKING:
@@ -64,15 +64,29 @@ class _HeapGuard:
 
 
 @contextmanager
-def open_hdf5(source: Path | BufferedIOBase, size: int) -> Iterator[h5py.File]:
+def open_hdf5(source: Path | BytesIO) -> Iterator[h5py.File]:
     """Opens a file whose every object lies within it, and which fits the limits. Reads no data."""
     import h5py
 
+    if isinstance(source, Path):
+        head(source)  # It names what is wrong with a file that is missing, empty or a Git LFS pointer.
+    size = source.stat().st_size if isinstance(source, Path) else source.getbuffer().nbytes
     opened = source.open("rb") if isinstance(source, Path) else source
     with opened as stream, h5py.File(_HeapGuard(stream), "r") as file:
         expanded = sum(math.prod(data.shape or ()) * data.dtype.itemsize for _, data in datasets(file))
         check_expansion(expanded, size)
         yield file
+
+
+def may_hold_model(path: Path) -> bool:
+    """False for a sound file without a model's config, such as one of data or of weights alone."""
+    import h5py
+
+    try:
+        with path.open("rb") as stream, h5py.File(_HeapGuard(stream), "r") as file:
+            return "model_config" in file.attrs or "model_weights" in file
+    except Exception:  # h5py reports damage with any kind of exception.
+        return True
 
 
 def datasets(file: h5py.File) -> Iterator[tuple[str, h5py.Dataset]]:
@@ -120,9 +134,34 @@ def read_group(group: h5py.Group) -> list[Weight]:
     return [Weight(name, group[name][...], folder=None) for name in _names(group, "weight_names")]
 
 
+def has_weights(file: h5py.File) -> bool:
+    return "vars" in file or any(key in file.attrs for key in ("layer_names", "layer_names0", "nb_layers"))
+
+
+def backend(file: h5py.File) -> str | None:
+    return text(file.attrs["backend"]) if "backend" in file.attrs else None
+
+
+def is_from_keras_1(file: h5py.File) -> bool:
+    """Keras 1 names itself only in a whole model, and every later release in its weights too."""
+    return text(file.attrs.get("keras_version", "1.")).startswith("1.")
+
+
+def weight_names(file: h5py.File) -> list[str]:
+    top = file.get("model_weights", file)
+    return [name for layer in _names(top, "layer_names") for name in _names(top[layer], "weight_names")]
+
+
 def read_layers(file: h5py.File) -> dict[str, list[Weight]]:
     """The weights of each layer that has any, in the model's order."""
     top = file.get("model_weights", file)
+    if "nb_layers" in top.attrs:  # Keras 1 loads the weights of Keras 0, which go by number.
+        numbered = [top[f"layer_{at}"] for at in range(top.attrs["nb_layers"])]
+        return {
+            group.name: [Weight(f"param_{at}", group[f"param_{at}"][...]) for at in range(len(group))]
+            for group in numbered
+            if len(group)
+        }
     if "top_level_model_weights" in top and read_group(top["top_level_model_weights"]):
         raise InputError("it has weights that belong to none of its layers")
     groups = {name: read_group(top[name]) for name in _names(top, "layer_names")}

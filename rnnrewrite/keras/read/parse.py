@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.model import Call, Layer, Network, Tensor, tensors_in
-from rnnrewrite.keras.model import input_shape as input_shape
-from rnnrewrite.keras.model import shape_key as shape_key
+from rnnrewrite.keras.model import Call, Layer, Network, Tensor, input_shape, shape_key, tensors_in
 from rnnrewrite.keras.nest import CONSTANT, Config, flatten, is_object, substitute, without_tuples
 
 _NETWORK_KEYS = ("layers", "input_layers", "output_layers", "build_input_shape")

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,8 +18,12 @@ from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras
 from rnnrewrite.keras.model import KerasModel, Layer, Release
 from rnnrewrite.keras.nest import Config, objects
-from rnnrewrite.keras.read.opening import read, sniff
+from rnnrewrite.keras.read.archive import open_archive
+from rnnrewrite.keras.read.description import sniff
+from rnnrewrite.keras.read.opening import read
 from rnnrewrite.keras.storage import CONFIG
+from rnnrewrite.keras.write.config import emit
+from rnnrewrite.keras.write.containers import gather_archive, gather_hdf5, write_archive, write_hdf5
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.runner import CannotRun
 
@@ -27,7 +32,7 @@ _NEW_SWITCHES = ("input_axes", "output_axes", "quantization_config", "optional",
 
 
 def read_with_weights(path: Path, options: ReadOptions) -> KerasModel:
-    model = read(path, options.weights if sniff(path) == "json" else None)
+    model = read(path, options if sniff(path) == "text" else replace(options, weights=None))
     model.load_weights()
     for layer in model.layers():
         for weight in layer.weights:
@@ -52,26 +57,51 @@ def as_written(writer: Release) -> Iterator[Any]:
 
 
 def load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadOptions) -> Any:
-    """By `load_model` on the file itself, unless the installed Keras would misread its config."""
-    config = _spelled_out(model)
-    kind = sniff(model.path)
+    """Has Keras load the file itself, with no more help than the installed release needs."""
     with TemporaryDirectory() as scratch, explained(keras, "load it"):
-        stored = options.weights if kind == "json" and options.weights else model.path
-        suffix = (
-            ".keras" if sniff(stored) == "archive" else ".h5" if model.container == "hdf5" else ".weights.h5"
-        )
-        path = Path(scratch, f"model{suffix}")  # Keras goes by the suffix.
-        if kind == "archive" and config != model.source_config:
-            with ZipFile(stored) as original, ZipFile(path, "w") as edited:
-                for name in original.namelist():
-                    edited.writestr(name, json.dumps(config) if name == CONFIG else original.read(name))
+        if model.shared_reading:
+            model = _stored_as_read(model, Path(scratch, "as_read"))
+        config, kind = _spelled_out(model), sniff(model.path)
+        if kind == "archive":
+            path = _zipped(model.path, config, Path(scratch, "model.keras"))
         else:
-            shutil.copyfile(stored, path)
+            stored = options.weights if kind == "text" and options.weights else model.path
+            path = _under_its_suffix(stored, model, Path(scratch))
         if kind == "archive" or (kind == "hdf5" and config == model.source_config):
             return keras.models.load_model(str(path), provided, compile=False, safe_mode=not options.trust)
         built = from_config(keras, config, provided, options)
         built.load_weights(str(path))
         return built
+
+
+def _stored_as_read(model: KerasModel, path: Path) -> KerasModel:
+    """Stores a model that no installed Keras could open, as it was read. No rule or pass has touched it."""
+    config = emit(model.root, model.release.generation, model.container)
+    # Keras would take the weights of a file that names Keras 1 to be in that release's layout.
+    version = str(model.release) if model.release.number >= (2,) else "2.0.0"
+    if model.container == "archive":
+        write_archive(path, version, config, gather_archive(model))
+    else:
+        write_hdf5(path, version, config, gather_hdf5(model), None, [])
+    return replace(model, path=path, source_config=config)
+
+
+def _zipped(source: Path, config: Config, path: Path) -> Path:
+    with open_archive(source) as members, ZipFile(path, "w") as edited:
+        for name, opened in members.items():
+            with opened() as member:
+                edited.writestr(name, json.dumps(config) if name == CONFIG else member.read())
+    return path
+
+
+def _under_its_suffix(stored: Path, model: KerasModel, folder: Path) -> Path:
+    """Keras goes by a file's suffix."""
+    kind = sniff(stored)
+    if kind == "text":  # An index, which must stay beside its shards.
+        return stored
+    if kind == "archive":
+        return _zipped(stored, model.source_config, folder / "model.keras")
+    return shutil.copyfile(stored, folder / ("model.h5" if model.container == "hdf5" else "model.weights.h5"))
 
 
 def _spelled_out(model: KerasModel) -> Config:

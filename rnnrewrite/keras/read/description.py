@@ -1,0 +1,96 @@
+"""Finds the config in a Keras file of any kind, and what the file says of its writer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.files import head
+from rnnrewrite.keras.nest import Config, is_object, parse_json
+from rnnrewrite.keras.read import archive, hdf5, tfjs
+from rnnrewrite.keras.read.text import read_text
+from rnnrewrite.keras.storage import CONFIG, METADATA
+
+_ONLY_WEIGHTS = (
+    "it holds weights but no architecture. Give the text from `model.to_json()` or `to_yaml()` as the "
+    "model, and this file as --weights"
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    config: Config
+    version: str | None
+    backend: str | None = None
+    training: Config | None = None
+    """The compile settings."""
+    has_weights: bool = True
+
+
+def sniff(path: Path) -> Literal["hdf5", "archive", "text"]:
+    """Tells the kind of file by its content. An archive may be a folder, and text is JSON or YAML."""
+    if path.is_dir():
+        return "archive"
+    start = head(path)
+    return (
+        "hdf5" if start.startswith(hdf5.MAGIC) else "archive" if start.startswith(archive.MAGIC) else "text"
+    )
+
+
+def describe(path: Path) -> Description:
+    return {"archive": _of_archive, "hdf5": _of_hdf5, "text": _of_text}[sniff(path)](path)
+
+
+def _of_archive(path: Path) -> Description:
+    with archive.open_archive(path) as members:
+        config = archive.read_json(members, CONFIG)
+        version = archive.read_json(members, METADATA)["keras_version"]
+    return Description(config, version, training=config.get("compile_config"))
+
+
+def _of_hdf5(path: Path) -> Description:
+    with hdf5.open_hdf5(path) as file:
+        wanted = ("model_config", "keras_version", "backend", "training_config")
+        found = {key: hdf5.text(file.attrs[key]) for key in wanted if key in file.attrs}
+        if "model_config" not in found:
+            raise InputError(
+                _ONLY_WEIGHTS if hdf5.has_weights(file) else "it is an HDF5 file with no Keras model in it"
+            )
+    config = parse_json(found["model_config"], "its model_config")
+    training = parse_json(found.get("training_config", "null"), "its training_config")
+    return Description(config, found.get("keras_version"), found.get("backend"), training)
+
+
+def _of_text(path: Path) -> Description:
+    document = read_text(path)
+    keys = document.keys() if isinstance(document, dict) else set[str]()
+    config = tfjs.topology(document) if tfjs.TOPOLOGY in keys else document
+    if not is_object(config):
+        if archive.SHARD_MAP in keys:
+            raise InputError(_ONLY_WEIGHTS)
+        if "layers" in keys or "nodes" in keys:
+            _refuse_keras_0(document)
+        raise InputError("its text does not describe a Keras model")
+    return Description(
+        {key: config[key] for key in config if key not in _BESIDE_THE_MODEL},
+        config.get("keras_version"),
+        config.get("backend"),
+        config.get("training_config"),
+        has_weights=tfjs.MANIFEST in keys,
+    )
+
+
+# Keras 1.0 puts its compile settings here too.
+_BESIDE_THE_MODEL = (
+    "training_config",
+    "loss",
+    "loss_weights",
+    "optimizer",
+    "sample_weight_mode",
+    "class_mode",
+)
+
+
+def _refuse_keras_0(document: Any) -> None:
+    if document.get("name") in ("Sequential", "Graph"):
+        raise RefusedError("it was written by Keras 0.x, and the oldest release that is read is 1.0")

@@ -1,0 +1,310 @@
+"""Respells the config of Keras 1 as Keras 2 does, and `Merge`, which lasted until Keras 2.1."""
+
+import copy
+from typing import Any
+
+from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import KerasModel, Layer, Release
+from rnnrewrite.keras.nest import Config, objects
+from rnnrewrite.keras.ranks import Ranks
+
+LAST_UNVERSIONED = "1.0.3"
+"""The JSON of this release and earlier ones does not name its writer."""
+
+_CLASSES = {
+    "Convolution1D": "Conv1D",
+    "Convolution2D": "Conv2D",
+    "Convolution3D": "Conv3D",
+    "AtrousConvolution1D": "Conv1D",
+    "AtrousConvolution2D": "Conv2D",
+    "SeparableConvolution2D": "SeparableConv2D",
+}
+_SAME_CLASSES = set[str]().union(
+    catalog.WRAPPERS,
+    catalog.POOLING,
+    catalog.GLOBAL_POOLING,
+    catalog.RESAMPLING,
+    catalog.RESHAPING,
+    catalog.ELEMENTWISE - {"ReLU"},
+    catalog.REGULARISERS - {"AlphaDropout"},
+    {"LSTM", "GRU", "SimpleRNN", "ConvLSTM2D", "Dense", "Embedding", "BatchNormalization", "PReLU"},
+    {"InputLayer", "Lambda", "Masking"},
+)
+_SETTINGS = {
+    "output_dim": "units",
+    "nb_filter": "filters",
+    "bias": "use_bias",
+    "border_mode": "padding",
+    "inner_activation": "recurrent_activation",
+    "filter_length": "kernel_size",
+    "subsample": "strides",
+    "subsample_length": "strides",
+    "atrous_rate": "dilation_rate",
+    "pool_length": "pool_size",
+    "stride": "strides",
+    "length": "size",
+    "p": "rate",
+    "sigma": "stddev",
+    "dropout_W": "dropout",
+    "init": "kernel_initializer",
+    "inner_init": "recurrent_initializer",
+    "W_regularizer": "kernel_regularizer",
+    "U_regularizer": "recurrent_regularizer",
+    "b_regularizer": "bias_regularizer",
+    "W_constraint": "kernel_constraint",
+    "b_constraint": "bias_constraint",
+}
+_SETTINGS_OF = {
+    "Embedding": {
+        "init": "embeddings_initializer",
+        "W_regularizer": "embeddings_regularizer",
+        "W_constraint": "embeddings_constraint",
+    },
+    "PReLU": {"init": "alpha_initializer"},
+    "SeparableConv2D": _SETTINGS | {"init": "depthwise_initializer"},
+}
+_INITIALIZERS = {"zero": "zeros", "one": "ones", "uniform": "random_uniform", "normal": "random_normal"} | {
+    name: name
+    for name in (
+        *("glorot_normal", "glorot_uniform", "he_normal", "he_uniform"),
+        *("lecun_uniform", "orthogonal", "identity"),
+    )
+}
+_CONSTRAINT_SETTINGS = {"m": "max_value", "low": "min_value", "high": "max_value"}
+_DATA_FORMATS = {"tf": "channels_last", "th": "channels_first"}
+_MERGES = {"sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum"}
+_COSINE = "cosine_merge"
+"""Marks a `Dot` from `upgraded` to `shape_cosines`."""
+
+
+def is_keras_1(config: Config) -> bool:
+    """Whether a config that names no release has a setting that only Keras 1 wrote."""
+    settings = (entry["config"] for entry in objects(config) if isinstance(entry["config"], dict))
+    return any({"input_dtype", "W_regularizer"} & each.keys() for each in settings)
+
+
+def upgraded(config: Config, writer: Release, notes: list[str]) -> Config:
+    """A copy in Keras 2's terms, or the config itself if it has nothing older."""
+    older = ("Merge", "TimeDistributedDense")
+    if writer.number >= (2, 2) or (
+        writer.number >= (2,) and not any(entry["class_name"] in older for entry in objects(config))
+    ):
+        return config
+    config = copy.deepcopy(config)
+    while merged := next(filter(_starts_with_merge, objects(config)), None):
+        merged.update(class_name="Model", config=_MergedSequential(merged).config)
+    layers = [entry for entry in objects(config) if entry["class_name"] not in catalog.NETWORKS]
+    if writer.number < (2,):
+        _spell_out_dim_ordering(layers, writer, notes)
+    for entry in layers:
+        if entry["class_name"] == "Merge":
+            _upgrade_merge(entry)
+        elif entry["class_name"] == "TimeDistributedDense":
+            _upgrade_time_distributed_dense(entry)
+        elif writer.number < (2,):
+            _upgrade_layer(entry, notes)
+    return config
+
+
+def _layers_of(sequential: Config) -> list[Config]:
+    config = sequential["config"]
+    return config["layers"] if isinstance(config, dict) else config
+
+
+def _starts_with_merge(entry: Config) -> bool:
+    first = _layers_of(entry)[:1] if entry["class_name"] == "Sequential" else []
+    return any(layer["class_name"] == "Merge" for layer in first)
+
+
+class _MergedSequential:
+    """A Sequential whose first layer merges other models, as the functional model that it is.
+
+    Layers are listed branch by branch, which is the order of their weights. Those of one name are one.
+    """
+
+    def __init__(self, sequential: Config) -> None:
+        self._layers: dict[str, Config] = {}
+        self._inputs: list[list[Any]] = []
+        output = self._add_sequential(sequential)
+        self.config = {
+            "name": sequential.get("name", "model"),
+            "layers": list(self._layers.values()),
+            "input_layers": self._inputs,
+            "output_layers": [output],
+        }
+
+    def _add_sequential(self, sequential: Config) -> list[Any]:
+        layers = _layers_of(sequential)
+        if _starts_with_merge(sequential):
+            given = [self._add_branch(branch) for branch in layers[0]["config"].pop("layers")]
+        else:
+            given = [self._add_input(layers[0])]
+        for layer in layers:
+            if layer["class_name"] != "InputLayer":
+                given = [self._add_call(layer, given)]
+        return given[0]
+
+    def _add_branch(self, branch: Config) -> list[Any]:
+        if branch["class_name"] == "Sequential":
+            return self._add_sequential(branch)
+        if branch["class_name"] != "Model":
+            return self._add_sequential({"class_name": "Sequential", "config": [branch]})
+        config = branch["config"]
+        for layer in config["layers"]:
+            if self._layers.setdefault(layer["name"], layer) != layer:
+                raise RefusedError(f"the models that it merges use layer {layer['name']!r} in different ways")
+        self._inputs += [given for given in config["input_layers"] if given not in self._inputs]
+        return list(config["output_layers"][0])
+
+    def _add_input(self, first: Config) -> list[Any]:
+        candidates = (entry["config"] for entry in objects(first))
+        holder = next((each for each in candidates if "batch_input_shape" in each), None)
+        if holder is None:
+            raise InputError("a model that it merges does not record the shape of its input")
+        name = self._name(first) + ("" if first["class_name"] == "InputLayer" else "_input")
+        config = {key: holder[key] for key in ("batch_input_shape", "input_dtype", "dtype") if key in holder}
+        if name not in self._layers:
+            entry = {"class_name": "InputLayer", "config": config | {"name": name}}
+            self._layers[name] = entry | {"name": name, "inbound_nodes": []}
+            self._inputs.append([name, 0, 0])
+        return [name, 0, 0]
+
+    def _add_call(self, layer: Config, given: list[list[Any]]) -> list[Any]:
+        name = self._name(layer)
+        nodes = self._layers.setdefault(name, layer | {"name": name, "inbound_nodes": []})["inbound_nodes"]
+        if given not in nodes:
+            nodes.append(given)
+        return [name, nodes.index(given), 0]
+
+    @staticmethod
+    def _name(layer: Config) -> str:
+        """A Sequential records no name, and so is known by its first and last layers."""
+        if isinstance(layer["config"], dict):
+            return str(layer["config"]["name"])
+        first, last = (_MergedSequential._name(layer["config"][at]) for at in (0, -1))
+        return f"{first}_to_{last}"
+
+
+def _upgrade_merge(entry: Config) -> None:
+    old = entry["config"]
+    mode, config = old["mode"], {"name": old["name"], "trainable": True}
+    if old.get("mode_type", "raw") != "raw":
+        kind = "Lambda"
+        config |= {"function": mode, "function_type": old["mode_type"]}
+        config |= {key: old[key] for key in ("output_shape", "output_shape_type", "arguments") if key in old}
+        if old.get("output_mask") is not None:
+            config |= {"mask": old["output_mask"], "mask_type": old["output_mask_type"]}
+    elif mode == "concat":
+        kind, config["axis"] = "Concatenate", old["concat_axis"]
+    elif mode in ("dot", "cos"):
+        kind = "Dot"
+        config |= {"axes": old["dot_axes"], "normalize": mode == "cos"}
+        if mode == "cos":
+            entry[_COSINE] = True
+    else:
+        kind = _MERGES[mode]
+    for node in entry["inbound_nodes"]:  # Keras 2.0 records a `mask` argument, which is always None.
+        node[:] = [given[:3] for given in node]
+    entry.update(class_name=kind, config=config)
+
+
+def shape_cosines(model: KerasModel) -> None:
+    """Gives a `Merge` in the mode `cos` the extra axis that it had, which `Dot` lacks.
+
+    The two agree only on one vector a sample, and on no other input can the `Reshape` be built.
+    """
+    for network in model.networks():
+        for call in [call for call in network.calls if call.layer.envelope.pop(_COSINE, False)]:
+            name, rank = call.layer.name, Ranks(network).of(call.inputs[0])
+            if rank is None:
+                raise RefusedError(f"the rank of what layer {name!r} takes the cosine of is not known")
+            call.layer.config["name"] = f"{name}_dot"
+            cosine = network.insert(call, call.layer, *call.args)
+            call.layer = Layer("Reshape", {"name": name, "trainable": True, "target_shape": [1] * rank})
+            call.args = [cosine]
+
+
+def _upgrade_time_distributed_dense(entry: Config) -> None:
+    dense = {"class_name": "Dense", "config": entry["config"]}
+    _upgrade_layer(dense, [])
+    config = dense["config"]
+    outer = {key: config.pop(key) for key in ("name", "batch_input_shape", "dtype") if key in config}
+    config["name"] = f"{outer['name']}_dense"
+    entry.update(class_name="TimeDistributed", config=outer | {"trainable": True, "layer": dense})
+
+
+def _spell_out_dim_ordering(layers: list[Config], writer: Release, notes: list[str]) -> None:
+    """Layers that only resize or drop took their `dim_ordering` from keras.json, and did not record it."""
+    recorded = {entry["config"]["dim_ordering"] for entry in layers if "dim_ordering" in entry["config"]}
+    for entry in layers:
+        kind, config = entry["class_name"], entry["config"]
+        spatial = kind in catalog.RESAMPLING | catalog.REGULARISERS and kind.endswith(("2D", "3D"))
+        if spatial and "dim_ordering" not in config:
+            default = "th" if writer.number < (1, 1) else "tf"
+            config["dim_ordering"] = min(recorded) if len(recorded) == 1 else default
+            if len(recorded) != 1:
+                notes.append(
+                    f"layer {config['name']!r} does not record its dim_ordering, and was given {default!r}, "
+                    f"the default of Keras {writer}"
+                )
+
+
+def _upgrade_layer(entry: Config, notes: list[str]) -> None:
+    kind, config = entry["class_name"], entry["config"]
+    dtype = config.pop("input_dtype", None)
+    if dtype and "batch_input_shape" in config:
+        config["dtype"] = dtype
+    if kind not in _CLASSES and kind not in _SAME_CLASSES:
+        if catalog.is_builtin(entry):
+            raise RefusedError(f"layer {config['name']!r} is a {kind}, which in Keras 2 means something else")
+        return
+    kind = entry["class_name"] = _CLASSES.get(kind, kind)
+    if kind != "Embedding":
+        config.pop("input_dim", None)
+        config.pop("input_length", None)
+    for key in ("dropout", "dropout_U"):
+        if rate := config.pop(key, 0):
+            notes.append(f"{key}={rate} of layer {config['name']!r}, which only training uses, was left out")
+    if kind == "BatchNormalization" and (mode := config.pop("mode", 0)):
+        source = "each sample" if mode == 1 else "the batch, even in prediction"
+        raise RefusedError(
+            f"layer {config['name']!r} has the statistics of {source} (mode {mode}), as no later Keras does"
+        )
+    names = _SETTINGS_OF.get(kind, _SETTINGS)
+    config = entry["config"] = {names.get(key, key): value for key, value in config.items()}
+    _upgrade_geometry(kind, config)
+    _upgrade_training_settings(config)
+
+
+def _upgrade_geometry(kind: str, config: Config) -> None:
+    for keys in (("nb_row", "nb_col"), ("kernel_dim1", "kernel_dim2", "kernel_dim3")):
+        if keys[0] in config:
+            config["kernel_size"] = [config.pop(key) for key in keys]
+    for key in ("kernel_size", "strides", "dilation_rate", "pool_size"):
+        if isinstance(config.get(key), int):
+            config[key] = [config[key]]
+    if "dim_ordering" in config:
+        config["data_format"] = _DATA_FORMATS[config.pop("dim_ordering")]
+    padding = config.get("padding")
+    if isinstance(padding, dict):
+        sides = ("top", "bottom", "left", "right") if kind == "ZeroPadding2D" else ("left", "right")
+        padding = config["padding"] = [padding.get(f"{side}_pad", 0) for side in sides]
+    if kind == "ZeroPadding2D" and isinstance(padding, list) and len(padding) == 4:
+        config["padding"] = [padding[:2], padding[2:]]
+
+
+def _upgrade_training_settings(config: Config) -> None:
+    """Respells what has no bearing on predictions. What a later Keras cannot express takes its default."""
+    config.pop("consume_less", None)  # Only a layout of the weights, which their shapes show.
+    if "forget_bias_init" in config:
+        config["unit_forget_bias"] = config.pop("forget_bias_init") == "one"
+    for key, value in list(config.items()):
+        if key.endswith("_initializer"):
+            config[key] = _INITIALIZERS.get(value, "glorot_uniform")
+        elif key.endswith("_regularizer") and value:
+            factors = {name: value[name] for name in ("l1", "l2") if name in value}
+            config[key] = {"class_name": "L1L2", "config": factors} if factors else None
+        elif key.endswith("_constraint") and value:
+            settings = {_CONSTRAINT_SETTINGS.get(name, name): each for name, each in value.items()}
+            config[key] = {"class_name": settings.pop("name"), "config": settings}
