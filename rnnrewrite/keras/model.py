@@ -55,6 +55,19 @@ class Weight:
         return self
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """Stock layers and operations that compute what a layer's code does."""
+
+    network: Callable[[int], Network]
+    """Given the number of masks that reach the layer. It takes them after the layer's own inputs."""
+    reads_mask: bool = False
+    passes_mask: int | None = None
+    """The input whose mask travels on with the first output."""
+    stepwise: bool = False
+    """It works on the last axis alone, and so needs no `TimeDistributed`."""
+
+
 @dataclass(eq=False)
 class Layer:
     kind: str
@@ -68,6 +81,7 @@ class Layer:
     network: Network | None = None
     weights: list[Weight] = field(default_factory=list)
     assets: dict[str, bytes] = field(default_factory=dict)
+    stand_in: StandIn | None = None
 
     @property
     def name(self) -> str:
@@ -206,6 +220,9 @@ class KerasModel:
     """Fixed at reading, so that they outlive a change of the last layer."""
 
     def __post_init__(self) -> None:
+        self.name_ends()
+
+    def name_ends(self) -> None:
         self.input_names = [tensor.call.layer.name for tensor in tensors_in(self.network.inputs)]
         self.output_names = self.network.output_names()
 
