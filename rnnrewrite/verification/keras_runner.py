@@ -29,7 +29,8 @@ def open_keras(path: Path, options: ReadOptions, *, fit_masks: bool) -> Referenc
         built = _built(keras, model, options)
         run_channels_first_under_xla(built)
         probes = watch_layers(keras, built, fit_masks=fit_masks)
-        return replace(_whole(keras, built, model), probes=probes)
+        caveats = tuple(f"the reference shares with the conversion {part}" for part in model.shared_reading)
+        return replace(_whole(keras, built, model), probes=probes, caveats=caveats)
 
 
 def open_keras_as_saved(path: Path, options: ReadOptions, *, for_gpu: bool) -> Runner:
