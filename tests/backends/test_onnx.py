@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import rnnrewrite
 from fixtures.make import export, randomised
-from rnnrewrite.backends.onnx.tensorrt import DOCUMENTED_OPS
+from rnnrewrite.backends.onnx.tensorrt import TENSORRT
 from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import (
     FIXTURES,
@@ -166,7 +166,7 @@ def test_tensorrt_gets_only_what_its_parser_documents(tmp_path):
     graph = written.graph
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
     constants = {tensor.name for tensor in graph.initializer}
-    assert {node.op_type for node in graph.node} <= DOCUMENTED_OPS - {"Loop", "ReverseSequence"}
+    assert {node.op_type for node in graph.node} <= TENSORRT.ops - {"Loop", "ReverseSequence"}
     for node in graph.node:
         if node.op_type in ("CumSum", "ConstantOfShape"):
             assert types[node.output[0]] == onnx.TensorProto.FLOAT
