@@ -67,6 +67,7 @@ def convert(
     outputs: Iterable[str] = (),
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     expose_state: bool = False,
+    tokenizer: StrPath | None = None,
     weights: StrPath | None = None,
     custom_objects: Mapping[str, Any] | str | None = None,
     trust: bool = False,
@@ -85,7 +86,7 @@ def convert(
         format,
         target_for(format, target),
         _read_options(weights, inputs, outputs, gate_order, custom_objects, trust, keras_backend),
-        ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state),
+        ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state, _path(tokenizer)),
         _verify_options(verify, samples, atol, rtol),
         force,
     )
@@ -134,6 +135,8 @@ def _batch_keywords(format: Format, options: Mapping[str, Any]) -> dict[str, Any
         raise TypeError(f"convert_many() got an unexpected keyword argument {min(unknown)!r}")
     given |= options
     target = target_for(format, given["target"])
+    if given["tokenizer"] is not None:
+        raise InputError("--tokenizer names one file, so it applies to one model and not to a batch")
     if not isinstance(given["custom_objects"], str | None):
         raise InputError(
             "a batch runs in other processes, so custom_objects must name a module or a .py file"
@@ -154,6 +157,7 @@ def verify(
     source: StrPath,
     converted: StrPath,
     *,
+    tokenizer: StrPath | None = None,
     samples: StrPath | None = None,
     atol: float | None = None,
     rtol: float | None = None,
@@ -179,7 +183,11 @@ def verify(
         of_result = replace(read.for_result(), weights=read.weights)
         if result.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT):
             of_result = replace(of_result, inputs=read.inputs, outputs=read.outputs)
-        return pipeline.verify(Side(original.path, read, signature), Side(result.path, of_result), options)
+        return pipeline.verify(
+            Side(original.path, read, signature),
+            Side(result.path, of_result, tokenizer=_path(tokenizer)),
+            options,
+        )
 
 
 def record(

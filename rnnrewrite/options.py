@@ -92,6 +92,7 @@ class ExportOptions:
     opset: int | None = None
     input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     expose_state: bool = False
+    tokenizer: Path | None = None
 
 
 @dataclass(frozen=True)

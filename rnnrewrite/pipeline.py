@@ -1,5 +1,7 @@
 """read → rules → backend → verify → move into place."""
 
+import json
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +10,7 @@ from tempfile import TemporaryDirectory
 from rnnrewrite.backends.frozen.freeze import fix_input_shapes, freeze
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.frozen.streaming import expose_state
+from rnnrewrite.backends.frozen.tokenizer import extract_tokenizer
 from rnnrewrite.errors import InputError, MismatchError, UnverifiedError
 from rnnrewrite.formats import saved_model
 from rnnrewrite.formats.destination import staged
@@ -56,7 +59,12 @@ def convert(path: Path, output: Path, options: Options) -> Conversion:
     if whole and options.export.signature and isinstance(model, GraphModel):
         raise InputError("--signature applies to outputs that hold one signature; a SavedModel keeps all")
     files = [*source.paths, *options.read.files, *filter(None, [options.verify.samples])]
-    with staged(output, files, force=options.force) as staging:
+    with ExitStack() as stack:
+        if tokenizer := options.export.tokenizer:
+            # The outer of the two, so that it is moved into place only once the model has been.
+            tokenizer = stack.enter_context(staged(tokenizer, [*files, output], force=options.force))
+            options = replace(options, export=replace(options.export, tokenizer=tokenizer))
+        staging = stack.enter_context(staged(output, files, force=options.force))
         written = (_write_whole if whole else _write_frozen)(model, staging, options, journal)
         verification = Verification("off")
         if options.verify.mode is not VerifyMode.OFF:
@@ -97,7 +105,12 @@ def verify(
 
 def _again(options: Options, source: Side, folder: Path) -> Side:
     """Makes one of the second conversions that verification may ask for."""
-    options = replace(options, read=source.read, export=replace(options.export, signature=source.signature))
+    export = replace(
+        options.export,
+        signature=source.signature,
+        tokenizer=options.export.tokenizer and folder / "tokenizer.json",
+    )
+    options = replace(options, read=source.read, export=export)
     model = _read(source)
     whole = source.is_keras and options.target.backend.keeps_whole(model, options.format, options.export)
     write = _write_whole if whole else _write_frozen
@@ -110,9 +123,16 @@ def _read(side: Side) -> Model:
 
 def _check_flags(source: Source, options: Options) -> None:
     export, read = options.export, options.read
-    for flag, given in {"--opset": export.opset is not None, "--input-shape": export.input_shapes}.items():
+    flags = {
+        "--opset": export.opset is not None,
+        "--input-shape": export.input_shapes,
+        "--tokenizer": export.tokenizer,
+    }
+    for flag, given in flags.items():
         if given and flag not in options.target.backend.flags:
             raise InputError(f"{flag} does not apply to the {options.format} format")
+    if export.tokenizer and export.expose_state:
+        raise InputError("--tokenizer and --expose-state do not go together: a text is not fed in chunks")
     for flag, value in {"--weights": read.weights, "--keras-backend": read.keras_backend}.items():
         if value and source.container is not Container.KERAS:
             raise InputError(f"{flag} applies to Keras files only")
@@ -162,13 +182,18 @@ def _frozen(model: GraphModel, options: Options, journal: Journal) -> tuple[Froz
 
 
 def _export(frozen: Frozen, path: Path, options: Options, journal: Journal) -> _Written:
+    if tokenizer := options.export.tokenizer:
+        tokenizer.write_text(json.dumps(extract_tokenizer(frozen), ensure_ascii=False, indent=1), "utf-8")
     (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
     options.target.backend.write(frozen, path, options.format, options.export)
     journal.warn(*frozen.warnings)
     # A frozen graph does not record its inputs and outputs.
     read = replace(options.read.for_result(), inputs=tuple(frozen.inputs), outputs=tuple(frozen.outputs))
     streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences)
-    return _Written(Side(path, read, streaming=streaming, target=options.target), states=tuple(frozen.states))
+    return _Written(
+        Side(path, read, streaming=streaming, target=options.target, tokenizer=tokenizer),
+        states=tuple(frozen.states),
+    )
 
 
 def _complete_shapes(module: Module) -> None:

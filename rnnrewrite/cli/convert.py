@@ -53,6 +53,12 @@ from rnnrewrite.targets import TARGETS
 @click.option(
     "--expose-state", is_flag=True, help="Make each forward layer's state an input and an output, to stream."
 )
+@click.option(
+    "--tokenizer",
+    type=flags.PATH,
+    metavar="FILE.json",
+    help="Move the text front end into this file, for Hugging Face's tokenizers. The model then takes ids.",
+)
 @click.option("--to", type=flags.one_of(Format), help="Make a batch, in this format. [default: savedmodel]")
 @click.option(
     "--jobs", type=click.IntRange(1), metavar="N", help="Worker processes. [default: one per CPU, up to 4]"

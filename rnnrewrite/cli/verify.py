@@ -14,6 +14,7 @@ from rnnrewrite.report import text
 @click.command(cls=Command)
 @click.argument("source", type=flags.PATH)
 @click.argument("converted", type=flags.PATH)
+@click.option("--tokenizer", type=flags.PATH, metavar="FILE.json", help="The tokenizer that CONVERTED needs.")
 @flags.comparing
 @flags.gate_order
 @flags.reading

@@ -17,6 +17,7 @@ from rnnrewrite.verification.keras_layers import layer_pairs
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.side import Side
 from rnnrewrite.verification.states import Stream, Streaming, carrying_state, states_of
+from rnnrewrite.verification.tokenizing import taking_text
 
 Converter: TypeAlias = Callable[[Side, Path], Side]
 """Converts a source into a folder, and returns the result."""
@@ -102,6 +103,8 @@ class _Verifier:
     def _signature(self, key: str, source: Reference, result: Runner) -> Verification:
         if isinstance(result, Reference):
             source = replace(source, caveats=(*source.caveats, _STAND_IN))
+        if self.result.tokenizer:
+            result = taking_text(result, self.result.tokenizer, source.inputs)
         if not states_of(result) or states_of(source):
             return self._compare(key, Pair(source, result, fits_masks=not self.result.is_keras))
         with TemporaryDirectory() as scratch:

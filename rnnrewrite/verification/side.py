@@ -33,6 +33,8 @@ class Side:
     """None where only the file is known."""
     target: Target | None = None
     """What a result was made for, where that is known."""
+    tokenizer: Path | None = None
+    """It turns the source's texts into the ids that a result takes."""
     exposes_layers: bool = False
     """The signature also gives the outputs of its recurrent layers."""
 

@@ -18,6 +18,7 @@ from rnnrewrite.verification.inputs.scenarios import (
     Reading,
     Scenario,
     generate,
+    holds_texts,
     readings,
     shapes_of,
     takes_any_value,
@@ -142,6 +143,8 @@ class Trial:
         """Whether the inputs' shapes follow a size of the scenario."""
         usual, other = SCENARIOS[0], replace(SCENARIOS[0], **sizes)  # type: ignore[arg-type]
         specs, reading = self.source.inputs, self.reading or Reading()
+        if "steps" in sizes and any(map(holds_texts, specs.values())):
+            return True
         return shapes_of(specs, usual, reading) != shapes_of(specs, other, reading)
 
     def _affordable(self, name: str, wanted: int, least: int, values_each: float) -> int | None:

@@ -22,7 +22,7 @@ _ERRORS = {
 @dataclass(frozen=True)
 class Onnx(Backend):
     formats = (Format.ONNX,)
-    flags = ("--opset", "--input-shape")
+    flags = ("--opset", "--input-shape", "--tokenizer")
     errors = _ERRORS
 
     dialect: Dialect = field(default_factory=Dialect)

@@ -18,7 +18,10 @@ _ERRORS = {
 
 class Tflite(Backend):
     formats = (Format.TFLITE,)
-    flags = ("--input-shape",)
+    flags = (
+        "--input-shape",
+        "--tokenizer",
+    )
     errors = _ERRORS
 
     def form_of(self, cell: Cell, dtype: int, features: int | None) -> str:

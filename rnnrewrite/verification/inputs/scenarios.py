@@ -1,5 +1,6 @@
 """Seeded inputs that can expose faults: several sizes, valid ids, and every shape of mask."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -52,6 +53,7 @@ SCENARIOS = (
     Scenario("an empty mask", 3, 7, mask_steps=-7),
     Scenario("one step", 1, 1),
 )
+_DECORATIONS = ("{},", "({})!", "{}'s", "{}é", "É{}", "{}\t42", "\n{}  ", "{}\u00a0{{", "<br />{}", "¿{}—ΟΣ")
 MANY_ROWS, LONG, LARGE_VALUES = "a large batch", "a long sequence", "large values"
 
 
@@ -101,6 +103,11 @@ def _batch(scenario: Scenario, reading: Reading) -> int:
     if isinstance(reading.batch, int):
         return reading.batch
     return scenario.batch if reading.batch == "rows" else scenario.steps
+
+
+def holds_texts(spec: InputSpec) -> bool:
+    """Whether an input has one string in each row, which may be a word or a whole sentence."""
+    return spec.dtype == object and (spec.shape or ())[1:] in ((), (1,))
 
 
 def takes_any_value(spec: InputSpec) -> bool:
@@ -155,10 +162,9 @@ def _random(
 ) -> NDArray[Any]:
     if spec.dtype == object:
         words = np.array([*filter(None, spec.words), b"unheard-of"], object)
-        if shape[1:] in ((), (1,)):
-            words = np.array(
-                [*words, *(b" ".join(random.choice(words, 1 + n % 6)) for n in range(4 * len(words)))], object
-            )
+        if holds_texts(spec):
+            texts = [_text(words, scenario.steps, random) for _ in range(math.prod(shape))]
+            return np.array(texts, object).reshape(shape)
         return np.array(random.choice(words, shape), object)
     if spec.dtype.kind == "b":
         return np.array(random.random(shape) < 0.5)
@@ -166,3 +172,13 @@ def _random(
         limit = min(spec.id_limit or 4, np.iinfo(spec.dtype).max if spec.dtype.kind in "iu" else 2048)
         return np.array(random.integers(min(1, limit - 1), limit, shape), spec.dtype)
     return np.array(scenario.scale * random.standard_normal(shape), spec.dtype)
+
+
+def _text(words: NDArray[Any], steps: int, random: np.random.Generator) -> bytes:
+    """Makes a word, or a sentence of up to `steps`, with capitals, punctuation, accents and odd spaces."""
+    first, *others = random.choice(words, random.choice([1, steps // 2 + 1, steps, steps]))
+    for at in np.flatnonzero(random.random(len(others)) < 0.4):
+        word = others[at].decode(errors="replace")
+        spellings = [word.upper(), word.title(), *(form.format(word) for form in _DECORATIONS)]
+        others[at] = spellings[random.integers(len(spellings))].encode()
+    return b" ".join([first, *others])
