@@ -24,6 +24,7 @@ class Release:
     number: tuple[int, ...]
     in_tensorflow: bool = False
     """A `tf.keras` from the years when Keras was also a separate library with the same numbers."""
+    on_theano: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "number", (*self.number, 0, 0, 0)[:3])  # As tuples, 3.16 precedes 3.16.0.

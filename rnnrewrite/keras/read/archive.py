@@ -15,6 +15,7 @@ from zipfile import ZipFile
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.files import beside, head
+from rnnrewrite.keras.catalog import FolderNames
 from rnnrewrite.keras.nest import Config, parse_json
 from rnnrewrite.keras.read import hdf5
 from rnnrewrite.keras.storage import CONFIG, METADATA, WEIGHTS, Contents
@@ -125,7 +126,7 @@ def from_paths(
     variables: dict[str, NDArray[Any]], assets: dict[str, bytes], groups: Iterable[str] = ()
 ) -> Contents:
     """Sorts variables by their owners. `groups` adds the paths of the layers that have none."""
-    plain = _Paths([*variables, *groups])
+    plain = _modern_paths([*variables, *groups])
     numbered: dict[str, dict[int, NDArray[Any]]] = defaultdict(dict)
     for path, value in variables.items():
         *folder, marker, index = ["", *plain(path).split("/")]
@@ -139,36 +140,20 @@ def from_paths(
     )
 
 
-class _Paths:
-    """Spells paths as today's Keras does on Linux.
+def _modern_paths(paths: Iterable[str]) -> Callable[[str], str]:
+    """Returns a function that spells a path among these as today's Keras does on Linux.
 
     Windows wrote backslashes. Keras 2.13 counts a layer with weights twice: dense, dense_2, dense_4.
     """
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._siblings: dict[tuple[str, ...], set[str]] = defaultdict(set)
-        for steps in map(self._steps, paths):
-            for at in range(1, len(steps)):
-                if steps[at - 1] == _OLD_LAYERS:
-                    self._siblings[steps[:at]].add(steps[at])
+    def trails(path: str) -> list[tuple[str, ...]]:
+        steps = tuple(path.replace("\\", "/").split("/"))
+        return [steps[: at + 1] for at in range(len(steps))]
 
-    def __call__(self, path: str) -> str:
-        steps = self._steps(path)
-        renamed = (self._renumbered(step, self._siblings.get(steps[:at])) for at, step in enumerate(steps))
-        return "/".join("layers" if step == _OLD_LAYERS else step for step in renamed)
-
-    @staticmethod
-    def _steps(path: str) -> tuple[str, ...]:
-        return tuple(path.replace("\\", "/").split("/"))
-
-    @staticmethod
-    def _renumbered(name: str, siblings: set[str] | None) -> str:
-        def split(name: str) -> tuple[str, int]:
-            numbered = re.fullmatch(r"(.*)_(\d+)", name)
-            return (numbered[1], int(numbered[2])) if numbered else (name, 0)
-
-        if not siblings:
-            return name
-        kind, number = split(name)
-        earlier = sum(other == kind and count < number for other, count in map(split, siblings))
-        return f"{kind}_{earlier}" if earlier else kind
+    layers = {trail for path in paths for trail in trails(path) if trail[-2:-1] == (_OLD_LAYERS,)}
+    namers: dict[tuple[str, ...], FolderNames] = defaultdict(FolderNames)
+    names = {}
+    for trail in sorted(layers, key=lambda trail: (len(trail[-1]), trail[-1])):  # dense_2 before dense_10
+        names[trail] = namers[trail[:-1]].next(re.sub(r"_\d+$", "", trail[-1]))
+        names[trail[:-1]] = "layers"
+    return lambda path: "/".join(names.get(trail, trail[-1]) for trail in trails(path))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.files import head
@@ -15,6 +15,8 @@ _ONLY_WEIGHTS = (
     "it holds weights but no architecture. Give the text from `model.to_json()` or `to_yaml()` as the "
     "model, and this file as --weights"
 )
+# TF.js and Keras 1.0 put these beside the model's own keys.
+_COMPILE_SETTINGS = ("training_config", "loss", "loss_weights", "optimizer", "sample_weight_mode")
 
 
 @dataclass(frozen=True)
@@ -68,29 +70,13 @@ def _of_text(path: Path) -> Description:
     if not is_object(config):
         if archive.SHARD_MAP in keys:
             raise InputError(_ONLY_WEIGHTS)
-        if "layers" in keys or "nodes" in keys:
-            _refuse_keras_0(document)
+        if keys & {"layers", "nodes"} and document.get("name") in ("Sequential", "Graph"):
+            raise RefusedError("it was written by Keras 0.x, and the oldest release that is read is 1.0")
         raise InputError("its text does not describe a Keras model")
     return Description(
-        {key: config[key] for key in config if key not in _BESIDE_THE_MODEL},
+        {key: value for key, value in config.items() if key not in _COMPILE_SETTINGS},
         config.get("keras_version"),
         config.get("backend"),
         config.get("training_config"),
         has_weights=tfjs.MANIFEST in keys,
     )
-
-
-# Keras 1.0 puts its compile settings here too.
-_BESIDE_THE_MODEL = (
-    "training_config",
-    "loss",
-    "loss_weights",
-    "optimizer",
-    "sample_weight_mode",
-    "class_mode",
-)
-
-
-def _refuse_keras_0(document: Any) -> None:
-    if document.get("name") in ("Sequential", "Graph"):
-        raise RefusedError("it was written by Keras 0.x, and the oldest release that is read is 1.0")

@@ -60,9 +60,9 @@ def upgrade_kernels(layer: Layer) -> None:
         _change(layer, kernels, filters_last)
 
 
-def upgrade_variance(layer: Layer, writer: Release, *, theano: bool) -> None:
+def upgrade_variance(layer: Layer, writer: Release) -> None:
     """Early releases store a standard deviation, or add epsilon after taking the root."""
-    if not layer.is_a("BatchNormalization") or writer.number > (1, 0, 7 if theano else 5):
+    if not layer.is_a("BatchNormalization") or writer.number > (1, 0, 7 if writer.on_theano else 5):
         return
     epsilon = layer.config["epsilon"]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
@@ -12,8 +13,8 @@ from rnnrewrite.keras.nest import objects
 from rnnrewrite.keras.read import hdf5, keras1, theano
 from rnnrewrite.keras.read.description import Description, describe, sniff
 from rnnrewrite.keras.read.parse import parse_model
-from rnnrewrite.keras.read.weights import Platform, load_weights
-from rnnrewrite.options import ReadOptions
+from rnnrewrite.keras.read.weights import load_weights
+from rnnrewrite.options import KerasBackend, ReadOptions
 
 _ASSUMED_KERAS_3 = "3.15.0"
 
@@ -28,17 +29,17 @@ def read(path: Path, options: ReadOptions | None = None) -> KerasModel:
             raise InputError("it has weights of its own: --weights goes with a model's JSON or YAML")
         model = _model(path, description)
     with _blaming(stored):
-        on_theano = _ran_on_theano(model, description, stored, getattr(options, "keras_backend", None))
-    platform = Platform(on_theano, on_miopen=options.gate_order == "miopen")
+        if _ran_on_theano(model, description, stored, options.keras_backend):
+            model.release = replace(model.release, on_theano=True)
 
     def load(model: KerasModel) -> None:
         with _blaming(stored):
-            load_weights(model, stored, platform)
+            load_weights(model, stored, options.gate_order)
 
     model.weight_loader = load
     with _blaming(path):
-        if on_theano:
-            model.shared_reading.append("the restating of Theano's convolutions")
+        if model.release.on_theano and theano.affected_layers(model):
+            model.shared_reading.append("the restating of what Theano computed")
             theano.restate_padding(model)
         _require_sound_layers(model)
     return model
@@ -80,30 +81,29 @@ def _unstated_version(description: Description, notes: list[str]) -> str:
     raise InputError("it does not say which Keras wrote it")
 
 
-def _ran_on_theano(model: KerasModel, description: Description, stored: Path, given: str | None) -> bool:
-    """False too if it makes no difference. What had to be inferred goes into the model's notes."""
-    affected = [layer.name for layer in model.layers() if theano.depends_on_backend(model, layer)]
-    if model.release.generation == 3 or not affected:
+def _ran_on_theano(
+    model: KerasModel, description: Description, stored: Path, given: KerasBackend | None
+) -> bool:
+    """Goes by the user, then by the files' word. What had to be inferred goes into the model's notes."""
+    if model.release.generation == 3:
+        if given is KerasBackend.THEANO:
+            raise InputError(f"--keras-backend theano does not apply to Keras {model.release}")
         return False
     if given or sniff(stored) != "hdf5":
-        return (given or description.backend) == "theano"
+        return (given or description.backend) == KerasBackend.THEANO
     with hdf5.open_hdf5(stored) as file:
         # Keras flips the kernels of another backend as it loads them, so the weights' own word comes first.
-        if backend := hdf5.backend(file) or description.backend:
-            return backend == "theano"
-        if model.release.number >= (2,):
-            return False
+        backend = hdf5.backend(file) or description.backend
+        if backend or model.release.number >= (2,):
+            return backend == KerasBackend.THEANO
         on_theano = not any(name.endswith(":0") for name in hdf5.weight_names(file))
-    evidence, taken, other = (
-        ("do not end", "Theano, which flips kernels", "tensorflow")
-        if on_theano
-        else ("end", "TensorFlow", "theano")
-    )
-    model.notes.append(
-        f"Keras 1 does not record its backend. The names of the weights {evidence} in ':0', so it was taken "
-        f"for {taken}. That decides what {', '.join(map(repr, affected))} compute: if it is wrong, pass "
-        f"--keras-backend {other}"
-    )
+    if affected := ", ".join(repr(layer.name) for layer in theano.affected_layers(model)):
+        evidence = "do not end in ':0', so Theano" if on_theano else "end in ':0', so TensorFlow"
+        model.notes.append(
+            f"Keras 1 does not record its backend. The names of the weights {evidence} was inferred. "
+            f"That decides the answers of {affected}: if it is wrong, pass --keras-backend "
+            + ("tensorflow" if on_theano else "theano")
+        )
     return on_theano
 
 

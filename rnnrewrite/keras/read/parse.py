@@ -151,7 +151,7 @@ class _Parser:
         )
 
     def _call(self, layer: Layer, node: Any, triples: Callable[[Any], Any]) -> Call:
-        if self._generation == 3:
+        if self._generation == 3 and isinstance(node, dict):  # Files edited for TF.js have Keras 2's lists.
             given = without_tuples([node["args"], node["kwargs"]])
             return Call(layer, *substitute(given, _is_keras_tensor, _from_keras_tensor))
         kwargs: Config = {}

@@ -26,7 +26,7 @@ def read_text(path: Path) -> Any:
 
 
 def _decode(text: str) -> Any:
-    if text.lstrip().startswith(("{", '"{')) and "\\\n" not in text:  # YAML alone continues lines so.
+    if text.lstrip().startswith(("{", '"{')):
         return parse_json(text, "it")
     return _parse_yaml(text)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.files import beside, read_bytes
-from rnnrewrite.keras.model import KerasModel, Layer, Weight
+from rnnrewrite.keras.model import KerasModel, Layer, Release, Weight, shape_key
 from rnnrewrite.keras.nest import Config, objects, parse_json
 from rnnrewrite.keras.storage import slots_of
 
@@ -25,18 +25,34 @@ def topology(document: Config) -> Config:
     if document.get("format") == "graph-model" or "node" in given:
         raise RefusedError("it is a TF.js graph model, and only layers models are read")
     config = given.get("model_config", {}) | {k: v for k, v in given.items() if k != "model_config"}
-    if str(config.get("keras_version")).startswith("tfjs"):
-        config["keras_version"] = _PORTED_KERAS
-        for entry in objects(config):
-            if isinstance(entry["config"], dict):
+    written_by = str(config.get("keras_version") or document.get("generatedBy"))
+    built_in_tfjs = written_by.startswith(("tfjs", "TensorFlow.js"))
+    number = re.search(r"\d+\.\d+\S*", written_by)
+    version = config["keras_version"] = _PORTED_KERAS if built_in_tfjs else number and number[0]
+    for entry in objects(config):
+        if isinstance(entry["config"], dict):
+            _restore_input_shape(entry["config"], Release.parse(version or "2").generation)
+            if built_in_tfjs:
                 _respell(entry["config"])
     return config
 
 
+def _restore_input_shape(config: Config, generation: int) -> None:
+    """TF.js cannot read Keras 3's `batch_shape`, so people rename it in the file."""
+    for key in ("batchInputShape", "batch_input_shape"):
+        if key in config:
+            config[shape_key(generation)] = config.pop(key)
+
+
 def _respell(config: Config) -> None:
-    """Drops the nulls that JavaScript writes for settings that were left to their defaults."""
-    for key in [key for key, value in config.items() if value is None and key not in _MEANINGFUL_NULLS]:
-        del config[key]
+    """Drops what Keras would refuse, or act on where TF.js does not.
+
+    That is a null for a default, an RNN's copy of its cell's settings, and `unroll`.
+    """
+    copied = config["cell"]["config"].keys() - {"name", "trainable", "dtype"} if "cell" in config else set()
+    nulls = {key for key, value in config.items() if value is None and key not in _MEANINGFUL_NULLS}
+    for key in {*copied, *nulls, "unroll"}:
+        config.pop(key, None)
 
 
 def shards(document: Config, path: Path) -> list[Path]:
@@ -95,6 +111,9 @@ def by_layer(model: KerasModel, weights: list[Weight]) -> dict[str, list[Weight]
         names = ["/".join(scopes[start:end]) for start in range(2) for end in range(len(scopes), start, -1)]
         names += [re.sub(r"_\d+$", "", name) for name in names]
         owner = next((owners[name] for name in names if name in owners), None)
+        if not scopes:  # A `Normalization` names its weights bare.
+            takers = [top for top in tops if weight.name in (slot.name for slot in slots_of(top) or ())]
+            owner = takers[0] if len(takers) == 1 else None
         if owner is None:
             raise InputError(f"its weight {weight.name!r} is named after none of its layers")
         owned[owner].append(weight)

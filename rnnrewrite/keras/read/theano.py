@@ -1,6 +1,7 @@
 """Restates what Theano computed in TensorFlow's terms. It flips kernels, and pads `same` otherwise."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
@@ -12,8 +13,12 @@ from rnnrewrite.keras.ranks import spatial_rank
 _PADDED = ("same", "full")
 
 
-def depends_on_backend(model: KerasModel, layer: Layer) -> bool:
-    """Whether the layer gives other answers on Theano than on TensorFlow."""
+def affected_layers(model: KerasModel) -> list[Layer]:
+    """The layers that give other answers on Theano than on TensorFlow."""
+    return [layer for layer in model.layers() if _depends_on_backend(model, layer)]
+
+
+def _depends_on_backend(model: KerasModel, layer: Layer) -> bool:
     if layer.is_a("BatchNormalization"):
         return (1, 0, 6) <= model.release.number <= (1, 0, 7)
     if layer.is_a(*catalog.POOLING):
@@ -23,13 +28,16 @@ def depends_on_backend(model: KerasModel, layer: Layer) -> bool:
 
 def restate_padding(model: KerasModel) -> None:
     """Places every window where Theano did, with layers of their own for the padding that that needs."""
+    uses = Counter(member for network in model.networks() for member in network.layers)
     for network in model.networks():
         for member in network.layers:
             layer = next(member.unwrapped())
             if layer.is_a("LocallyConnected2D"):
                 raise _refusal(layer, "orders its weights")
-            if not depends_on_backend(model, layer) or layer.config.get("padding") not in _PADDED:
+            if not _depends_on_backend(model, layer) or layer.config.get("padding") not in _PADDED:
                 continue
+            if uses[member] > 1:  # Its other uses would get no padding.
+                raise _refusal(layer, "pads its input")
             calls = [call for call in network.calls if call.layer is member]
             if layer.is_a(*catalog.POOLING):
                 _restate_pooling(network, calls, layer)

@@ -1,7 +1,6 @@
 """Loads a model's weights from any kind of file, into the layout of its generation."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
@@ -13,28 +12,21 @@ from rnnrewrite.keras.read.binding import bind_archive, bind_hdf5
 from rnnrewrite.keras.read.description import sniff
 from rnnrewrite.keras.read.text import read_text
 from rnnrewrite.keras.storage import Contents
+from rnnrewrite.options import GateOrder
 
 
-@dataclass(frozen=True)
-class Platform:
-    """What a model was trained on, where that decides what its weights mean."""
-
-    on_theano: bool
-    on_miopen: bool
-
-
-def load_weights(model: KerasModel, path: Path, trained: Platform) -> None:
+def load_weights(model: KerasModel, path: Path, gate_order: GateOrder | None) -> None:
     _refuse_quantised(model)
     state = _bind(model, path)
     if model.training:
         model.training.state = state
         if model.release.number >= (2,):  # Keras 1 keeps its state for each gate apart.
             model.training.subjects = [w for _, w in weights_of(model.root, as_listed, trainable=True)]
-    if trained.on_miopen:
+    if gate_order is GateOrder.MIOPEN:
         _reorder_gates(model)
     for layer in model.layers():
-        layouts.upgrade_variance(layer, model.release, theano=trained.on_theano)
-        if trained.on_theano:
+        layouts.upgrade_variance(layer, model.release)
+        if model.release.on_theano:
             layouts.flip_kernels(layer)
         if layer.is_a("LSTM", "GRU"):  # Keras 2 lets a plain layer load the weights of a CuDNN one.
             layer.weights = untangle_cudnn_weights(layer)
