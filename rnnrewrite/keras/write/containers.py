@@ -8,7 +8,8 @@ from pathlib import Path
 from zipfile import ZipFile, ZipInfo
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras.model import KerasModel, Weight
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.model import KerasModel, Layer, Weight
 from rnnrewrite.keras.nest import Config
 from rnnrewrite.keras.order import as_loaded, weights_of
 from rnnrewrite.keras.storage import CONFIG, METADATA, WEIGHTS, Contents, folders, slots_of
@@ -76,11 +77,16 @@ def gather_archive(model: KerasModel) -> Contents:
         for weight in layer.weights:
             if weight.folder is None:
                 raise RefusedError(f"only the code of layer {layer.name!r} knows where its weights belong")
-            private = "_" if generation == 2 and layer.is_a("MultiHeadAttention") else ""
-            path = f"{folder}/{private}{weight.folder}".rstrip("/")
+            path = f"{folder}/{_attribute(layer, weight.folder, generation)}".rstrip("/")
             contents.variables.setdefault(path, []).append(weight.value)
         contents.assets.update({f"{folder}/{name}": data for name, data in layer.assets.items()})
     return contents
+
+
+def _attribute(layer: Layer, sublayer: str, generation: int) -> str:
+    """The name that an archive gives a sublayer. Attention keeps its projections under private ones."""
+    public = generation == 3 and layer.kind == "MultiHeadAttention"
+    return f"_{sublayer.lstrip('_')}" if layer.is_a(*catalog.HEADED_ATTENTION) and not public else sublayer
 
 
 def write_archive(path: Path, version: str, config: Config, contents: Contents) -> None:
