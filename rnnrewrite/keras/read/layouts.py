@@ -80,14 +80,6 @@ def flip_kernels(layer: Layer) -> None:
         _change(layer, ("kernel", "recurrent_kernel"), lambda kernel: kernel[mirror])
 
 
-def has_cudnn_weights(layer: Layer) -> bool:
-    """Whether it has the two biases of a CuDNN layer. Keras 2 lets a plain layer load those too."""
-    places = _MIOPEN_GATES.get(layer.kind.removeprefix("CuDNN"))
-    if not places or layer.role != "builtin" or len(layer.weights) != 3:
-        return False
-    return bool(layer.weights[2].value.shape == (2 * len(places) * layer.config["units"],))
-
-
 def reorder_miopen_gates(layer: Layer) -> None:
     """Moves each block of a CuDNN layer to the gate that it served as on ROCm."""
     places, units = _MIOPEN_GATES[layer.kind.removeprefix("CuDNN")], layer.config["units"]

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.keras.cudnn_layout import has_cudnn_weights, untangle_cudnn_weights
 from rnnrewrite.keras.model import KerasModel, Layer, Weight
 from rnnrewrite.keras.order import as_listed, weights_of
-from rnnrewrite.keras.passes.cells import untangle_cudnn_weights
 from rnnrewrite.keras.read import archive, hdf5, layouts, tfjs
 from rnnrewrite.keras.read.binding import bind_archive, bind_hdf5
 from rnnrewrite.keras.read.description import sniff
@@ -103,7 +103,7 @@ def _quantisation(layer: Layer) -> str | None:
 
 
 def _reorder_gates(model: KerasModel) -> None:
-    packed = [layer for layer in model.layers() if layouts.has_cudnn_weights(layer)]
+    packed = [layer for layer in model.layers() if has_cudnn_weights(layer)]
     for layer in packed:
         layouts.reorder_miopen_gates(layer)
     if packed:
