@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.files import read_message
-from rnnrewrite.formats import tf1_dropout, tf1_endpoints, tf1_training
+from rnnrewrite.formats import tf1_dropout, tf1_endpoints, tf1_shapes, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import Container, Source
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel, checked
@@ -32,6 +32,7 @@ def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
     fillers = [node.name for node in module.top.nodes.values() if node.op.startswith(_TABLE_FILLERS)]
     if prefix is None and fillers:
         meta_graph.collection_def["table_initializer"].node_list.value.extend(fillers)
+    tf1_shapes.settle_ranks(module.top)
     tf1_dropout.fix_fed_rates(module.top, kept={name.partition(":")[0] for name in options.inputs})
     try:
         tf1_endpoints.add_signature(module, options, must_run=must_run)

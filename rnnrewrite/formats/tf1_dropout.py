@@ -8,7 +8,7 @@ tf.nn.dropout scales x by 1 / keep, and then applies a random mask in one of thr
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -92,6 +92,19 @@ def switch_off(graph: Graph) -> list[str]:
     for dropout in _dropouts(graph):
         if not _is_fed(graph, dropout):
             _undo_scaling(graph, dropout)
+            places.append(dropout.place)
+    return places
+
+
+def switch_off_in_loops(graph: Graph) -> list[str]:
+    """Switches off the dropout inside loops whose rate is fed, which no native layer can follow."""
+    places = []
+    for dropout in [dropout for dropout in _dropouts(graph) if _is_fed(graph, dropout)]:
+        if any(node.op == "Enter" for node in graph.ancestors([dropout.setting.node], control=False)):
+            origin, harmless = _origin(graph, dropout)
+            harmless.name = graph.fresh_name(f"{origin.node}/no_dropout")
+            graph.redirect(origin, Tensor(graph.add(harmless).name))
+            _undo_scaling(graph, replace(dropout, setting=graph.current(dropout.setting)))
             places.append(dropout.place)
     return places
 

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from rnnrewrite.graph.graph import Graph, Tensor
-from rnnrewrite.graph.values import attribute
+from rnnrewrite.graph.values import INT32, INT64, attribute
 
 Extent: TypeAlias = int | tuple[Tensor, int]
 """A size, or the earliest tensor and axis known to have it."""
@@ -28,6 +28,13 @@ def _stated_size(graph: Graph, tensor: Tensor, axis: int) -> Extent | None:
     sizes = reshape and graph.producer(graph.inputs(reshape)[1], "Pack")
     stated = sizes and value_as_extent(graph, graph.inputs(sizes)[axis])
     return None if stated == -1 else stated
+
+
+def uncast(graph: Graph, tensor: Tensor) -> Tensor:
+    """The whole numbers behind any casts between int32 and int64."""
+    while (node := graph.producer(tensor, "Cast")) is not None and node.attr["SrcT"].type in (INT32, INT64):
+        tensor = graph.inputs(node)[0]
+    return graph.source(tensor)
 
 
 def _entry(graph: Graph, scalar: Tensor) -> tuple[Tensor, int] | None:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from rnnrewrite.graph.ports import output_types, port_at, position_of
 from rnnrewrite.graph.values import Node, Shape, read_array, read_shape
 
+_MOST_AXES = 32
+
 
 class Tensor(NamedTuple):
     """An output of a node, or an argument of a function.
@@ -103,8 +105,12 @@ class Graph:
         return [text for text in node.input if text.startswith("^")]
 
     def output(self, node: Node, position: int = 0) -> Tensor:
-        if not self.function:
-            return Tensor(node.name, position)
+        return self.output_in_function(node, position) if self.function else Tensor(node.name, position)
+
+    def output_in_function(self, node: Node, position: int) -> Tensor:
+        if node.op in self.module.functions:
+            results = self.module.functions[node.op].function.signature.output_arg
+            return Tensor(node.name, 0, results[position].name)
         port, slot = port_at(node, position)
         return Tensor(node.name, slot, port)
 
@@ -135,10 +141,26 @@ class Graph:
 
     def integers(self, tensor: Tensor) -> list[int] | None:
         """The entries of a constant, if they are whole numbers."""
+        if (node := self.producer(tensor, "ConcatV2", "Range")) is not None:
+            return self._order_of_axes(node)
         value = self.constant(tensor)
         if value is None or value.dtype == object or (value != value // 1).any():
             return None
         return [int(item) for item in value.ravel()]
+
+    def _order_of_axes(self, node: Node) -> list[int] | None:
+        """Evaluates `concat([[1, 0], range(2, rank)], 0)` and its parts, as TensorFlow 1 spelled an order."""
+        inputs = self.inputs(node)
+        if any(self.producer(tensor, node.op, "ConcatV2") is not None for tensor in inputs):
+            return None
+        parts = [part for part in map(self.integers, inputs) if part is not None]
+        entries = [entry for part in parts for entry in part]
+        if len(parts) != len(inputs):
+            return None
+        if node.op == "ConcatV2":
+            return entries[:-1] if parts[-1] == [0] else None
+        start, limit, stride = entries
+        return list(range(start, limit)) if stride == 1 and limit - start <= _MOST_AXES else None
 
     def shape(self, tensor: Tensor) -> Shape | None:
         if tensor in self.inferred_shapes:
@@ -152,8 +174,10 @@ class Graph:
         position = 0 if len(shapes) == 1 else position_of(node, tensor.port, tensor.slot)
         if position is not None and position < len(shapes):
             return read_shape(shapes[position])
-        if node.op == "Placeholder" and "shape" in node.attr:
+        if node.op in ("Placeholder", "VariableV2") and "shape" in node.attr:
             return read_shape(node.attr["shape"].shape)
+        if node.op == "Fill" and (sizes := self.integers(self.inputs(node)[0])) is not None:
+            return tuple(sizes)
         return self.shape(self.source(tensor)) if node.op in ("Identity", "IdentityN") else None
 
     def size(self, tensor: Tensor, axis: int) -> int | None:
@@ -182,6 +206,17 @@ class Graph:
 
     def consumers(self, tensor: Tensor) -> list[Node]:
         return [user for user in self.users(tensor.node) if tensor in self.inputs(user)]
+
+    def readers(self, tensor: Tensor) -> list[Node]:
+        """The nodes that compute with a tensor, or with an identity of it."""
+        readers = []
+        for user in self.consumers(tensor):
+            if user.op in ("Identity", "IdentityN"):
+                places = [at for at, operand in enumerate(self.inputs(user)) if operand == tensor]
+                readers += [reader for at in places for reader in self.readers(self.output(user, at))]
+            else:
+                readers.append(user)
+        return readers
 
     def exposed(self) -> list[Tensor]:
         """The tensors that are read from outside."""

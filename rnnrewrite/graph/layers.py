@@ -7,7 +7,7 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.trace import Value, upstream
 from rnnrewrite.graph.values import Node, attribute
 
-_INNER_SCOPE = re.compile(r"(while|cond|(\w+_)?cell|(Stateful)?PartitionedCall)(_\d+)*")
+_INNER_SCOPE = re.compile(r"(while|cond|(\w+_)?cell|gates|candidate|(Stateful)?PartitionedCall)(_\d+)*")
 _LAYER_FUNCTION = re.compile(r"__inference_(.+)_layer_call")
 _SEARCH_LIMIT = 64
 

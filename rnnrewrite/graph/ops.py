@@ -83,6 +83,12 @@ def part(value: Expr, axis: int, start: Size, length: Size, *, rank: int) -> Exp
     return op("Slice", value, vector(*begin), vector(*extent))
 
 
+def rows(value: Expr, start: int | None, stop: int | None) -> Expr:
+    """`value[start:stop]`, whose bounds may count from the end."""
+    masks = {"begin_mask": int(start is None), "end_mask": int(stop is None)}
+    return op("StridedSlice", value, [start or 0], [stop or 0], [1], **masks)
+
+
 def gather(value: Expr, indices: Operand) -> Expr:
     return op("GatherV2", value, indices, 0)
 
@@ -103,3 +109,8 @@ def running_count(flags: Expr, *, reverse: bool = False) -> Expr:
 
 def indices(count: Size) -> Expr:
     return op("Range", 0, expr(count), 1)
+
+
+def length_mask(lengths: Expr, steps: Size) -> Expr:
+    """The flags of each row's first `lengths` steps, as [steps, batch]."""
+    return transpose(op("Less", indices(steps), expand(lengths, 1)), 1, 0)

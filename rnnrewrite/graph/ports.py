@@ -12,14 +12,15 @@ from rnnrewrite.graph.values import Node, base_type
 _CUDNN = ("output", "output_h", "output_c", "reserve_space", "host_reserved")
 _BATCH_NORM = ("y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2", "reserve_space_3")
 _SEVERAL_PORTS = {
+    **dict.fromkeys(("BlockLSTM", "BlockLSTMV2"), ("i", "cs", "f", "o", "ci", "co", "h")),
     **dict.fromkeys(("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"), _CUDNN),
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _BATCH_NORM),
+    **dict.fromkeys(("RefSwitch", "Switch"), ("output_false", "output_true")),
+    "Merge": ("output", "value_index"),
 }
 _ONE_PORT = {
-    **dict.fromkeys(
-        ("Identity", "IdentityN", "ReverseSequence", "ReverseV2", "Split", "StatelessWhile", "While"),
-        "output",
-    ),
+    **dict.fromkeys(("Exit", "Identity", "IdentityN", "If", "StatelessWhile", "While"), "output"),
+    **dict.fromkeys(("ConcatV2", "Const", "Reshape", "ReverseSequence", "ReverseV2", "Split"), "output"),
     "TensorListStack": "tensor",
 }
 
@@ -59,6 +60,11 @@ def port_at(node: Node, position: int) -> tuple[str, int]:
     if node.op in _SEVERAL_PORTS:
         return _SEVERAL_PORTS[node.op][position], 0
     return output_types(node)[position][:2]
+
+
+def provisional_port(node: Node, position: int) -> tuple[str, int]:
+    """Like `port_at`, for a function that will only be looked at. Imports no TensorFlow, and may be wrong."""
+    return port_at(node, position) if node.op in _ONE_PORT | _SEVERAL_PORTS else ("output", position)
 
 
 def position_of(node: Node, port: str, slot: int) -> int | None:

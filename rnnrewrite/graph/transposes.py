@@ -4,12 +4,18 @@ from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.values import attribute
 
 _POINTWISE = ("Cast", "Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 _SEARCH_DEPTH = 8
 
 
 def cancel_transposes(graph: Graph) -> None:
+    for node in graph.find("ReverseSequence"):
+        operand, lengths = graph.inputs(node)
+        found = unreversed_rows(graph, operand, attribute(node, "seq_dim"), attribute(node, "batch_dim", 0))
+        if found is not None and found[1] == graph.source(lengths):
+            replace(graph, node, {0: found[0]})
     for node in graph.find("Transpose", "ReverseV2"):
         operand, setting = graph.inputs(node)
         axes = graph.integers(setting)
@@ -50,3 +56,19 @@ def unreversed(graph: Graph, tensor: Tensor, axis: int) -> Expr | None:
         return Leaf(operand, node.attr["T"].type) if setting == [axis] else None
     inner = unreversed(graph, operand, setting[axis])
     return None if inner is None else ops.transpose(inner, *setting)
+
+
+def unreversed_rows(
+    graph: Graph, tensor: Tensor, time_axis: int, batch_axis: int
+) -> tuple[Expr, Tensor] | None:
+    """Undoes a reversal of each row within its length, if the tensor came through one. Adds the lengths."""
+    node = graph.producer(tensor, "ReverseSequence", "Transpose")
+    if node is None:
+        return None
+    operand, setting = graph.inputs(node)
+    if node.op == "ReverseSequence":
+        fits = (attribute(node, "seq_dim"), attribute(node, "batch_dim", 0)) == (time_axis, batch_axis)
+        return (Leaf(operand, node.attr["T"].type), graph.source(setting)) if fits else None
+    order = graph.integers(setting) or []
+    inner = unreversed_rows(graph, operand, order[time_axis], order[batch_axis]) if order else None
+    return inner and (ops.transpose(inner[0], *order), inner[1])

@@ -39,6 +39,10 @@ class Cell:
     squash: Activation = TANH
     reset_after: bool = False
     projected_units: int | None = None
+    peepholes: bool = False
+    """An LSTM's i and f also see c, and its o sees c'."""
+    clip: float | None = None
+    """An LSTM's c' is held within this distance of zero."""
 
     @property
     def width(self) -> int:
@@ -69,6 +73,8 @@ class Weights:
     """[units], inside the product with r. Only a GRU with `reset_after` has it."""
     projection: Expr | None = None
     """[units, projected units]"""
+    peepholes: Expr | None = None
+    """[3 * units], for i, f and o"""
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,13 @@ class Lifted:
     features: int | None
     rewire: Callable[[Lowering], Rewiring]
     warnings: tuple[str, ...] = ()
+    is_plain_loop: bool = False
+    """It is one cell in a loop already, so lowering it to another loop would gain nothing."""
 
 
 class NotLiftable(Exception):
     """A piece of a graph is no recurrence that can be lifted. The message says why, in the user's terms."""
+
+
+class UnknownSizes(NotLiftable):
+    """It may be liftable, but the graph does not show the sizes that this depends on."""

@@ -1,6 +1,7 @@
 """Foretells from a Keras config what the lifter and a backend will make of each layer's loop."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from rnnrewrite.backends import Backend
 from rnnrewrite.graph.values import DOUBLE, FLOAT
@@ -24,9 +25,10 @@ def recurrent_layers(model: KerasModel, backend: Backend) -> Iterator[tuple[str,
 def _obstacle(layer: Layer, backend: Backend) -> str | None:
     if layer.kind in catalog.CONV_LSTM:
         return "no runtime has a native op for a convolutional LSTM"
-    entry, *more = cells_of(layer)
-    if more:
-        return "it runs a stack of cells in one loop"
+    return next(filter(None, (_cell_obstacle(layer, entry, backend) for entry in cells_of(layer))), None)
+
+
+def _cell_obstacle(layer: Layer, entry: dict[str, Any], backend: Backend) -> str | None:
     if entry["class_name"] not in _KINDS or not catalog.is_builtin(entry):
         return f"its cell is the custom class {entry['class_name']}"
     config = entry["config"]

@@ -1,10 +1,15 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
+from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
+from rnnrewrite.graph.raising import obstacle
+from rnnrewrite.graph.values import Node
 from rnnrewrite.keras.model import KerasModel
-from rnnrewrite.recurrence import NotLiftable
+from rnnrewrite.recurrence import Lifted, NotLiftable, UnknownSizes
+from rnnrewrite.recurrence.lift.block_lstm import BLOCK_LSTMS, lift_block_lstm
 from rnnrewrite.recurrence.lift.loop import lift_loop
 from rnnrewrite.recurrence.lift.stepping import Stepping
 from rnnrewrite.rules.keras_loops import recurrent_layers
@@ -13,7 +18,6 @@ from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 from rnnrewrite.targets import Capability
 
 _PROBLEM = "is a generic loop"
-_DATAFLOW = "convert the model that this was frozen from, or freeze it with lower_control_flow=False"
 
 
 class UnfusedLoop(Rule[Module | KerasModel]):
@@ -27,6 +31,9 @@ class UnfusedLoop(Rule[Module | KerasModel]):
     ## Fix
     The loop's body is evaluated symbolically. If it equals an LSTM, GRU or SimpleRNN step, however it was
     spelled, the loop becomes the target's own form. Any other loop stays as it is, and the report says why.
+
+    TensorFlow 1's loops of `Switch` and `Merge` nodes are first raised to `While`. Several cells in one loop
+    become one layer each, and the fused `BlockLSTM`, which only TensorFlow has, is replaced too.
 
     With `--target cpu` a loop is no fault, but `convert` still replaces it with a faster form.
     """
@@ -46,12 +53,12 @@ class UnfusedLoop(Rule[Module | KerasModel]):
 
     def find(self, subject: Module | KerasModel, settings: Settings) -> Iterator[Fault]:
         if isinstance(subject, Module):
-            if subject.has_dataflow_loops and self.concerns(settings.target):
-                for node in subject.top.find("TensorListGetItem"):
-                    yield Fault(layer_of(subject.top, node), "is a loop of Switch and Merge nodes", _DATAFLOW)
-            steppings = [Stepping.of(graph, node) for graph, node in subject.find(*LOOPS)]
-            faults = [_fault(stepping, settings) for stepping in steppings if stepping.looks_recurrent()]
-            yield from (fault for fault in faults if fault and (fault.fix or self.concerns(settings.target)))
+            faults = _faults(subject, settings)
+            yield from (
+                fault
+                for fault in faults
+                if fault.fix or self.concerns(settings.target) or settings.expose_state
+            )
         else:
             for layer, reason in recurrent_layers(subject, settings.target.backend):
                 native = Fault(
@@ -64,18 +71,40 @@ def _stays(layer: str, reason: str) -> Fault:
     return Fault(layer, _PROBLEM, f"stays a loop: {reason}", severity=Severity.TOLERABLE)
 
 
-def _fault(stepping: Stepping, settings: Settings) -> Fault | None:
-    layer, target = stepping.layer(), settings.target
+def _faults(module: Module, settings: Settings) -> Iterator[Fault]:
+    top, target = module.top, settings.target
+    if top.find("LoopCond") and (reason := obstacle(module)):
+        for node in top.find("LoopCond"):
+            yield _left(layer_of(top, node), f"it is made of Switch and Merge nodes, and {reason}", settings)
+    only_tunes = target.has(Capability.TENSORFLOW) and not settings.expose_state
+    for graph, node in module.find(*LOOPS):
+        stepping = Stepping.of(graph, node)
+        if stepping.looks_recurrent() and (not only_tunes or target.backend.improves(node.attr)):
+            yield _fault(graph, node, stepping.layer(), partial(lift_loop, stepping), settings)
+    for graph, node in () if only_tunes else module.find(*BLOCK_LSTMS):
+        layer = layer_of(graph, node, graph.inputs(node)[4])
+        fault = _fault(graph, node, layer, partial(lift_block_lstm, graph, node), settings)
+        yield replace(fault, problem=f"uses {node.op}, which only TensorFlow has")
+
+
+def _left(layer: str, reason: str, settings: Settings) -> Fault:
+    if settings.expose_state:
+        return Fault(layer, _PROBLEM, f"its state cannot be exposed, since {reason}")
+    return _stays(layer, reason)
+
+
+def _fault(graph: Graph, node: Node, layer: str, lift: Callable[[str], Lifted], settings: Settings) -> Fault:
     try:
-        lifted = lift_loop(stepping, layer)
+        lifted = lift(layer)
     except NotLiftable as reason:
-        if settings.expose_state:
-            return Fault(layer, _PROBLEM, f"its state cannot be exposed, since {reason}")
-        return _stays(layer, str(reason))
-    if not settings.expose_state:
-        if obstacle := target.backend.obstacle(lifted.cell, lifted.dtype):
-            return _stays(layer, obstacle)
-        if target.has(Capability.TENSORFLOW) and not target.backend.improves(stepping.node.attr):
-            return None
-    fix = partial(lower_in_place, stepping.graph, stepping.node, lifted, settings)
-    return Fault(layer, _PROBLEM, remedy(lifted, target), fix)
+        # The file may record no shapes, and only `convert` may ask TensorFlow to infer them.
+        is_blind = not (graph.function or graph.inferred_shapes or "_output_shapes" in node.attr)
+        if isinstance(reason, UnknownSizes) and is_blind:
+            hope = "becomes the target's own form, if its cell is a standard one"
+            return Fault(layer, _PROBLEM, hope, severity=Severity.FIXED_ON_EXPORT)
+        return _left(layer, str(reason), settings)
+    hindrance = settings.target.backend.obstacle(lifted.cell, lifted.dtype)
+    if hindrance and lifted.is_plain_loop and not settings.expose_state:
+        return _stays(layer, hindrance)
+    fix = partial(lower_in_place, graph, node, lifted, settings)
+    return Fault(layer, _PROBLEM, remedy(lifted, settings.target), fix)

@@ -11,8 +11,7 @@ from rnnrewrite.backends.frozen.weights import bind_variables
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.formats.session import open_session, outside_effect, variable_values
-from rnnrewrite.graph.emit import dtype_of
-from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.feeds import make_placeholders
 from rnnrewrite.graph.inline import inline_calls
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import pruned
@@ -20,9 +19,6 @@ from rnnrewrite.graph.values import (
     Node,
     Shape,
     attribute,
-    placeholder_node,
-    plain_node,
-    read_shape,
     set_shapes,
     write_shape,
 )
@@ -38,14 +34,16 @@ def freeze(model: GraphModel, module: Module, key: str, *, trust: bool) -> Froze
         raise RefusedError(
             f"signature {key!r} has sparse or ragged tensors, which only a SavedModel can hold"
         )
-    inputs, outputs, updates = dict(signature.inputs), dict(signature.outputs), module.state_updates
-    ends = [*(tensor.node for tensor in (*inputs.values(), *outputs.values())), *updates]
-    flat = pruned(module, ends)
-    _make_placeholders(flat, inputs, module.meta_graph.signature_def[key].inputs)
+    updates = module.state_updates
+    flat = pruned(
+        module, [*(t.node for t in (*signature.inputs.values(), *signature.outputs.values())), *updates]
+    )
+    make_placeholders(flat)
     flat.meta_graph.ClearField("collection_def")
     flat.meta_graph.ClearField("asset_file_def")
-    frozen = Frozen(pruned(flat, [*ends, *(tensor.node for tensor in inputs.values())]), inputs, outputs)
-    frozen.outputs = {name: flat.top.current(tensor) for name, tensor in outputs.items()}
+    inputs, outputs = flat.signatures[key].inputs, flat.signatures[key].outputs
+    ends = [*(tensor.node for tensor in (*inputs.values(), *outputs.values())), *updates]
+    frozen = Frozen(pruned(flat, ends), inputs, outputs)
     top = frozen.module.top
     variables, tables = top.find(*VARIABLES), top.find(*_TABLES)
     values = _load(model, module, variables, tables, frozen, trust) if variables or tables else {}
@@ -64,20 +62,14 @@ def freeze(model: GraphModel, module: Module, key: str, *, trust: bool) -> Froze
         raise RefusedError(
             f"signature {key!r} reads {min(unfed)!r}, an asset or a placeholder that it does not list"
         )
+    read = {
+        node.name
+        for node in frozen.module.top.ancestors((t.node for t in frozen.outputs.values()), control=False)
+    }
+    frozen.warnings += [
+        f"no output depends on input {name!r}" for name, t in inputs.items() if t.node not in read
+    ]
     return frozen
-
-
-def _make_placeholders(module: Module, inputs: dict[str, Tensor], infos: Mapping[str, Any]) -> None:
-    """A TensorFlow 1 signature may feed any tensor, and may leave placeholders at their default."""
-    graph = module.top
-    for key, tensor in inputs.items():
-        if graph.nodes[tensor.node].op != "Placeholder":
-            shape = graph.shape(tensor) or read_shape(infos[key].tensor_shape)
-            added = graph.add(placeholder_node(graph.fresh_name(tensor.node), dtype_of(graph, tensor), shape))
-            inputs[key] = Tensor(added.name)
-            graph.redirect(tensor, inputs[key])
-    for node in graph.find("PlaceholderWithDefault"):
-        graph.overwrite(node, plain_node("Identity", *node.input, T=node.attr["dtype"].type))
 
 
 def _load(

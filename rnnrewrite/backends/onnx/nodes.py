@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from rnnrewrite.backends.onnx.canonical import all_graphs, needed_for, reads
 from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
-_OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c")
+_OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _SHARED = ("X", "sequence_lens")
 
 
@@ -75,7 +75,7 @@ class _GraphWriter:
         name, paired = f"{first.node.name}/native", len(directions) == 2
         nodes: list[Any] = []
         inputs = []
-        for role in _OPERANDS[: 4 + len(first.node.output)]:
+        for role in _OPERANDS[: 1 + max(map(_OPERANDS.index, first.operands))]:
             parts = [each.operands.get(role, "") for each in directions]
             inputs.append(
                 self._stacked(f"{name}/{role}", parts, nodes) if paired and role not in _SHARED else parts[0]

@@ -6,8 +6,9 @@ product all vanish.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import TypeAlias
 
 from rnnrewrite.graph.expr import Expr
@@ -25,6 +26,8 @@ class Columns:
     stop: int
     serial: int = 0
     """Numbers the sources in the order in which they are met."""
+    half: int | None = None
+    """Only the rows that meet the first (0) or the second (1) of two values which lie side by side."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -87,6 +90,10 @@ class Polynomial:
         """The product of the atoms. Of none, it is 1."""
         return Polynomial.sum([(frozenset(atoms), 1.0)])
 
+    @staticmethod
+    def number(value: float) -> "Polynomial":
+        return Polynomial.sum([(frozenset(), value)])
+
     def __add__(self, other: "Polynomial") -> "Polynomial":
         return Polynomial.sum([*self.terms, *other.terms])
 
@@ -107,16 +114,17 @@ class Polynomial:
     def atoms(self) -> Iterator[Atom]:
         return (atom for monomial, _ in self.terms for atom in monomial)
 
-    def carried(self) -> set[int]:
+    @cached_property
+    def carried(self) -> frozenset[int]:
         """The loop variables that this depends on."""
-        positions = set()
+        positions: set[int] = set()
         for atom in self.atoms():
             match atom:
                 case Carried(position):
                     positions.add(position)
                 case Projection(inner, _) | Activated(_, inner):
-                    positions |= inner.carried()
-        return positions
+                    positions |= inner.carried
+        return frozenset(positions)
 
     def width(self) -> int:
         """Its number of columns."""
@@ -141,6 +149,23 @@ class Polynomial:
             (frozenset(_columns(atom, start, stop) for atom in monomial), coefficient)
             for monomial, coefficient in self.terms
         )
+
+
+def substitution(old: Polynomial, new: Polynomial) -> Callable[[Polynomial], Polynomial]:
+    """A function that puts `new` wherever `old` is multiplied by a matrix."""
+
+    def in_atom(atom: Atom) -> Atom:
+        if isinstance(atom, Projection):
+            return Projection(new if atom.operand == old else in_polynomial(atom.operand), atom.matrix)
+        return (
+            Activated(atom.activation, in_polynomial(atom.argument)) if isinstance(atom, Activated) else atom
+        )
+
+    @cache
+    def in_polynomial(value: Polynomial) -> Polynomial:
+        return Polynomial.sum((frozenset(map(in_atom, monomial)), factor) for monomial, factor in value.terms)
+
+    return in_polynomial
 
 
 def _columns(atom: Atom, start: int, stop: int) -> Atom:

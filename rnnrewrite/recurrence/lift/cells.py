@@ -6,20 +6,30 @@ only if they equal the step.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import permutations
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr
 from rnnrewrite.recurrence import Cell, Kind, NotLiftable, Weights
 from rnnrewrite.recurrence.activations import LINEAR
-from rnnrewrite.recurrence.lift.algebra import Activated, Bias, Carried, Columns, Item, Polynomial, Projection
+from rnnrewrite.recurrence.lift.algebra import (
+    Activated,
+    Bias,
+    Carried,
+    Columns,
+    Item,
+    Polynomial,
+    Projection,
+    substitution,
+)
 
 _UNKNOWN = "its arithmetic is not that of an LSTM, GRU or SimpleRNN"
 
 
 @dataclass(frozen=True)
 class Gate:
-    """x·kernel + state·recurrent_kernel + the biases."""
+    """x·kernel + state·recurrent_kernel + the biases + shift."""
 
     item: Item | None = None
     kernel: Columns | None = None
@@ -27,6 +37,9 @@ class Gate:
     state: Polynomial | None = None
     recurrent_kernel: Columns | None = None
     biases: tuple[Columns, ...] = ()
+    shift: float = 0.0
+    """A number that is added too, such as TensorFlow 1's forget_bias."""
+    peephole: Columns | None = None
 
 
 @dataclass(frozen=True)
@@ -36,10 +49,11 @@ class Reading:
     """The loop variables that hold h and c."""
     gates: tuple[Gate, ...]
     recurrent_biases: tuple[Columns, ...] = ()
+    projection: Columns | None = None
 
     @property
     def sequence(self) -> int:
-        """The loop variable that holds the inputs."""
+        """The loop variable that holds the inputs, or the h of the cell below."""
         assert self.gates[0].item is not None
         return self.gates[0].item.position
 
@@ -49,18 +63,36 @@ class Reading:
 
     def weights(self, dtype: int, outer_kernels: Sequence[Columns] = ()) -> Weights:
         """Assembles the weights. `outer_kernels` are each gate's, for a product taken before the loop."""
-        zeros = ops.full([self.cell.units], 0, dtype)
+        cell, gates, width = self.cell, self.gates, self.cell.state_widths[0]
 
-        def total(vectors: Sequence[Columns]) -> Expr:
-            terms = [joined([vector], rank=1) for vector in vectors] or [zeros]
+        def total(vectors: Sequence[Columns | None], shift: float = 0.0) -> Expr:
+            terms = [joined([vector], rank=1) for vector in vectors if vector]
+            if shift or not terms:
+                terms.append(ops.full([cell.units], shift, dtype))
             return sum(terms[1:], terms[0])
 
-        kernels = outer_kernels or [gate.kernel for gate in self.gates if gate.kernel]
+        @cache
+        def rows(source: Expr, half: int, of_state: bool) -> Expr:
+            """One operand's share of a matrix that takes the input and the state side by side."""
+            if half == 0:
+                return ops.rows(source, None, width if of_state else -width)
+            return ops.rows(source, -width if of_state else width, None)
+
+        def matrix(ranges: Sequence[Columns | None], of_state: bool) -> Expr:
+            own = [
+                each if each.half is None else replace(each, source=rows(each.source, each.half, of_state))
+                for each in filter(None, ranges)
+            ]
+            return joined(own, rank=2)
+
+        peepholes = [total([gate.peephole]) for gate in (*gates[:2], gates[-1])]
         return Weights(
-            joined(kernels, rank=2),
-            joined([gate.recurrent_kernel for gate in self.gates if gate.recurrent_kernel], rank=2),
-            ops.concat([total(gate.biases) for gate in self.gates], 0),
-            total(self.recurrent_biases) if self.cell.reset_after else None,
+            matrix(outer_kernels or [gate.kernel for gate in gates], False),
+            matrix([gate.recurrent_kernel for gate in gates], True),
+            ops.concat([total(gate.biases, gate.shift) for gate in gates], 0),
+            total(self.recurrent_biases) if cell.reset_after else None,
+            joined([self.projection], rank=2) if self.projection else None,
+            ops.concat(peepholes, 0) if cell.peepholes else None,
         )
 
 
@@ -81,11 +113,29 @@ def joined(ranges: Sequence[Columns], rank: int) -> Expr:
     return ops.concat(pieces, rank - 1)
 
 
-def read_cell(updates: dict[int, Polynomial], units: int) -> Reading:
-    """Finds the cell that computes `updates`: the next value of each state, by its loop variable."""
+def read_cells(updates: dict[int, Polynomial]) -> list[Reading]:
+    """Finds the cells that compute `updates`: the next value of each state, by its loop variable.
+
+    They come lowest first. To those above it, a cell's output is a sequence like any other.
+    """
+    readings = []
+    while updates:
+        own = min((sorted(value.carried | {at}) for at, value in updates.items()), key=len)
+        if not updates.keys() >= set(own):
+            raise NotLiftable(_UNKNOWN)
+        readings.append(_read_cell({at: updates[at] for at in own}))
+        h = readings[-1].states[0]
+        as_input = substitution(updates[h], Polynomial.of(Item(h, None)))
+        updates = {at: as_input(value) for at, value in updates.items() if at not in own}
+    if not readings:
+        raise NotLiftable(_UNKNOWN)
+    return readings
+
+
+def _read_cell(updates: dict[int, Polynomial]) -> Reading:
     for states in permutations(updates) if len(updates) <= 2 else ():
         for reader in (_lstm,) if len(states) == 2 else (_gru, _simple):
-            reading = reader(units, *((Carried(position), updates[position]) for position in states))
+            reading = reader(*((Carried(position), updates[position]) for position in states))
             if reading is not None and _is_consistent(reading):
                 return reading
     raise NotLiftable(_UNKNOWN)
@@ -97,7 +147,9 @@ def _is_consistent(reading: Reading) -> bool:
     if any(gate.item is None or gate.recurrent_kernel is None for gate in gates):
         return False
     weights = [*reading.recurrent_biases]
-    weights += [w for gate in gates for w in (gate.kernel, gate.recurrent_kernel, *gate.biases) if w]
+    weights += [
+        w for gate in gates for w in (gate.kernel, gate.recurrent_kernel, gate.peephole, *gate.biases) if w
+    ]
     widths: set[int | None] = {columns.stop - columns.start for columns in weights}
     items = [gate.item for gate in gates if gate.item]
     if reading.projected_outside:
@@ -114,7 +166,9 @@ def _gate(argument: Polynomial, state: Polynomial | None) -> Gate:
     for monomial, coefficient in argument.terms:
         atom = next(iter(monomial)) if len(monomial) == 1 and coefficient == 1 else None
         item = atom.operand.only_atom() if isinstance(atom, Projection) else atom
-        if isinstance(atom, Bias):
+        if not monomial:
+            gate = replace(gate, shift=coefficient)
+        elif isinstance(atom, Bias):
             gate = replace(gate, biases=(*gate.biases, atom.vector))
         elif isinstance(item, Item) and gate.item is None:
             gate = replace(gate, item=item, kernel=atom.matrix if isinstance(atom, Projection) else None)
@@ -123,6 +177,14 @@ def _gate(argument: Polynomial, state: Polynomial | None) -> Gate:
         else:
             return Gate()
     return replace(gate, biases=tuple(sorted(gate.biases, key=lambda columns: columns.order)))
+
+
+def _peeping_gate(argument: Polynomial, state: Polynomial, seen: Polynomial) -> Gate:
+    """Like `_gate`, for an argument that may also hold a vector times `seen`."""
+    for factor in _activations(argument):
+        if factor.activation == LINEAR and isinstance(vector := factor.argument.only_atom(), Bias):
+            return replace(_gate(argument - Polynomial.of(factor) * seen, state), peephole=vector.vector)
+    return _gate(argument, state)
 
 
 def _activations(value: Polynomial) -> list[Activated]:
@@ -134,22 +196,23 @@ def _order(atom: Activated) -> list[tuple[int, int]]:
     return sorted(inner.matrix.order for inner in atom.argument.atoms() if isinstance(inner, Projection))
 
 
-def _simple(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
+def _simple(update: tuple[Carried, Polynomial]) -> Reading | None:
     h, new_h = update
     activated = new_h.as_factor().only_atom()
     if not isinstance(activated, Activated):
         return None
-    cell = Cell(Kind.RNN, units, candidate=activated.activation)
+    cell = Cell(Kind.RNN, activated.argument.width(), candidate=activated.activation)
     return Reading(cell, (h.position,), (_gate(activated.argument, Polynomial.of(h)),))
 
 
-def _lstm(
-    units: int, hidden: tuple[Carried, Polynomial], memory: tuple[Carried, Polynomial]
-) -> Reading | None:
+def _lstm(hidden: tuple[Carried, Polynomial], memory: tuple[Carried, Polynomial]) -> Reading | None:
     (h, new_h), (c, new_c) = hidden, memory
     of = Polynomial.of
     if len(_activations(new_c)) != 3:
         return None
+    projection = None
+    if isinstance(product := new_h.only_atom(), Projection) and product.matrix.half is None:
+        new_h, projection = product.operand, product.matrix
     for i, f, g in permutations(_activations(new_c)):
         if new_c != of(f, c) + of(i, g) or i.activation != f.activation:
             continue
@@ -158,13 +221,22 @@ def _lstm(
         for o in _activations(new_h):
             if o not in squashed.atoms() and o.activation == f.activation and new_h == of(o) * squashed:
                 squash = squashes[0].activation if squashes else LINEAR
-                cell = Cell(Kind.LSTM, units, f.activation, g.activation, squash)
-                gates = tuple(_gate(gate.argument, of(h)) for gate in (i, f, g, o))
-                return Reading(cell, (h.position, c.position), gates)
+                gates = (
+                    _peeping_gate(i.argument, of(h), of(c)),
+                    _peeping_gate(f.argument, of(h), of(c)),
+                    _gate(g.argument, of(h)),
+                    _peeping_gate(o.argument, of(h), new_c),
+                )
+                cell = Cell(
+                    Kind.LSTM, g.argument.width(), f.activation, g.activation, squash,
+                    projected_units=None if projection is None else projection.stop - projection.start,
+                    peepholes=any(gate.peephole for gate in gates),
+                )  # fmt: skip
+                return Reading(cell, (h.position, c.position), gates, projection=projection)
     return None
 
 
-def _gru(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
+def _gru(update: tuple[Carried, Polynomial]) -> Reading | None:
     h, new_h = update
     of = Polynomial.of
     pairs = permutations(_activations(new_h)) if len(_activations(new_h)) == 2 else ()
@@ -175,7 +247,8 @@ def _gru(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
     def reading(
         r: Activated, candidate: Gate, recurrent_biases: tuple[Columns, ...] | None
     ) -> Reading | None:
-        cell = Cell(Kind.GRU, units, z.activation, n.activation, reset_after=recurrent_biases is not None)
+        units, reset_after = z.argument.width(), recurrent_biases is not None
+        cell = Cell(Kind.GRU, units, z.activation, n.activation, reset_after=reset_after)
         gates = (_gate(z.argument, of(h)), _gate(r.argument, of(h)), candidate)
         return (
             Reading(cell, (h.position,), gates, recurrent_biases or ())
@@ -185,7 +258,7 @@ def _gru(units: int, update: tuple[Carried, Polynomial]) -> Reading | None:
 
     for r, inner in permutations(_activations(n.argument), 2):
         recurrent, rest = _gate(inner.argument, of(h)), _gate(n.argument - of(r, inner), None)
-        if inner.activation == LINEAR and recurrent.state and not recurrent.item:
+        if inner.activation == LINEAR and recurrent.state and not (recurrent.item or recurrent.shift):
             return reading(r, replace(rest, recurrent_kernel=recurrent.recurrent_kernel), recurrent.biases)
     for atom in n.argument.atoms():
         if isinstance(atom, Projection) and len(resets := _activations(atom.operand)) == 1:

@@ -10,15 +10,9 @@ from rnnrewrite.graph.transposes import unreversed
 from rnnrewrite.graph.values import BOOL, INT8, INT32, Node, attribute
 from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import Kind, Lifted, Lowering, NotLiftable, Recurrence, Rewiring
+from rnnrewrite.recurrence import UnknownSizes as UnknownSizes
 from rnnrewrite.recurrence.lift.cudnn_node import Layout, directions_of, kind_of
 from rnnrewrite.recurrence.lift.cudnn_weights import Buffer, unpack
-
-
-class UnknownSizes(NotLiftable):
-    def __init__(self) -> None:
-        super().__init__(
-            "the graph does not say how many layers and units it has; give input_h a static shape"
-        )
 
 
 @dataclass(frozen=True)
@@ -106,7 +100,9 @@ def _layout(graph: Graph, node: Node) -> Layout:
     rows = next(filter(None, (graph.size(state, time_axis(node)) for state in states)), None)
     units = next(filter(None, (graph.size(state, 2) for state in wide)), None)
     if rows is None or units is None:
-        raise UnknownSizes
+        raise UnknownSizes(
+            "the graph does not say how many layers and units it has; give input_h a static shape"
+        )
     if rows % directions_of(node):
         raise NotLiftable(f"it is bidirectional, but has {rows} initial states")
     features = graph.size(x, 2) or ops.size(Leaf(x, node.attr["T"].type), 2)
@@ -178,8 +174,7 @@ def _timeline(graph: Graph, node: Node, mask: Tensor | None) -> _Timeline:
     if mask is not None:
         valid = ops.transpose(ops.cast(Leaf(mask), BOOL), axis, 1 - axis)
     elif node.op == "CudnnRNNV3" and not _is_full_length(graph, node):
-        lengths = ops.expand(Leaf(graph.inputs(node)[4], INT32), 1)
-        valid = ops.transpose(op("Less", ops.indices(ops.size(inputs, 0)), lengths), 1, 0)
+        valid = ops.length_mask(Leaf(graph.inputs(node)[4], INT32), ops.size(inputs, 0))
     elif reversal is None and (in_order := unreversed(graph, x, axis)) is not None:
         return _Timeline(ops.transpose(in_order, axis, 1 - axis, 2), None, backward=True)
     else:

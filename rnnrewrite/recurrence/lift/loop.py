@@ -1,21 +1,33 @@
-"""Lifts a `While` that steps an LSTM, GRU or SimpleRNN cell through a sequence."""
+"""Lifts a `While` that steps LSTM, GRU or SimpleRNN cells through a sequence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, Leaf, op
-from rnnrewrite.graph.extents import Extent, extent, value_as_extent
+from rnnrewrite.graph.extents import extent, uncast, value_as_extent
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import CALLS
 from rnnrewrite.graph.trace import Value, is_invariant
-from rnnrewrite.graph.transposes import unreversed
-from rnnrewrite.graph.values import BOOL, FLOAT_TYPES, VARIANT, Node, attribute
-from rnnrewrite.recurrence import Lifted, Lowering, NotLiftable, Recurrence, Result, Rewiring, Weights
+from rnnrewrite.graph.transposes import unreversed, unreversed_rows
+from rnnrewrite.graph.values import BOOL, FLOAT_TYPES, INT32, VARIANT, Node, attribute
+from rnnrewrite.recurrence import (
+    Lifted,
+    Lowering,
+    NotLiftable,
+    Recurrence,
+    Result,
+    Rewiring,
+    UnknownSizes,
+    Weights,
+)
 from rnnrewrite.recurrence.lift.algebra import Carried, Columns, Polynomial
-from rnnrewrite.recurrence.lift.cells import Reading, joined, read_cell
-from rnnrewrite.recurrence.lift.stepping import Stepping
+from rnnrewrite.recurrence.lift.cells import Reading, joined, read_cells
+from rnnrewrite.recurrence.lift.stepping import AtLeast, Sequence, Stepping
 from rnnrewrite.recurrence.lift.symbolic import (
+    Before,
     Evaluator,
     Invariant,
     Masked,
@@ -32,39 +44,70 @@ class _Emission:
     """Something that the loop hands out besides its states: h, with a filler at masked steps."""
 
     node: Node
+    """The loop itself, or a node that reads its list."""
     position: int
+    h: int
+    """The loop variable of the cell that it comes from."""
     filler: str
     """"state", "zeros", or "previous": the last output, and zeros before the first."""
     every_step: bool
 
 
+@dataclass(frozen=True)
+class _Timeline:
+    """The sequence that a loop steps through, with any reversal before the loop undone."""
+
+    inputs: Expr
+    mask: Expr | None
+    reversal: Callable[[Expr], Expr] | None
+    """Puts a sequence into the order of the loop's steps."""
+
+
 def lift_loop(stepping: Stepping, layer: str) -> Lifted:
     loop = _Loop(stepping)
-    reading = loop.read()
-    emissions = loop.emissions(reading)
-    recurrence = loop.recurrence(reading, layer, emissions)
+    readings = loop.read()
+    emissions = loop.emissions(readings)
+    loop.require_every_step(readings[0], emissions)
+    sequence, dtype = loop.sequence(readings[0].sequence).tensor, loop.types[readings[0].states[0]]
+    weights = [reading.weights(dtype) for reading in readings if not reading.projected_outside]
+    if readings[0].projected_outside:
+        sequence, unhoisted = _unhoisted(stepping.graph, sequence, readings[0], dtype)
+        weights.insert(0, unhoisted)
+    timeline, features = loop.timeline(sequence, dtype, emissions), stepping.graph.size(sequence, 2)
 
     def rewire(lower: Lowering) -> Rewiring:
-        result = lower(recurrence)
-        outputs = dict(zip(reading.states, result.final))
-        stacks: Rewiring = []
-        for emission in emissions:
-            value = _emitted(recurrence, result, emission)
-            if emission.node is stepping.node:
-                outputs[emission.position] = value
-            else:
-                stacks.append((emission.node, {0: value if emission.every_step else ops.expand(value, 0)}))
-        return [*stacks, (stepping.node, outputs | loop.passed_on())]
+        outputs, readers = loop.passed_on(), Rewiring()
+        inputs, width = timeline.inputs, features
+        for reading, own_weights in zip(readings, weights):
+            own = [emission for emission in emissions if emission.h == reading.states[0]]
+            recurrence = Recurrence(
+                layer, reading.cell, own_weights, dtype, inputs,
+                initial=tuple(Leaf(loop.starts[at], dtype) for at in reading.states),
+                mask=timeline.mask,
+                backward=timeline.reversal is not None,
+                emits_state=any(emission.every_step and emission.filler != "zeros" for emission in own),
+                features=width,
+            )  # fmt: skip
+            result = lower(recurrence)
+            outputs |= zip(reading.states, result.final)
+            for emission in own:
+                value = _emitted(recurrence, result, emission, timeline.reversal or (lambda same: same))
+                if emission.node is stepping.node:
+                    outputs[emission.position] = value
+                else:
+                    is_whole = emission.every_step or emission.node.op == "TensorListGetItem"
+                    readers.append((emission.node, {0: value if is_whole else ops.expand(value, 0)}))
+            inputs, width = result.outputs, reading.cell.state_widths[0]
+        outputs |= dict.fromkeys(loop.clocks_read, ops.size(timeline.inputs, 0))
+        return [*readers, (stepping.node, outputs)]
 
-    return Lifted(reading.cell, recurrence.dtype, recurrence.features, rewire)
+    return Lifted(readings[0].cell, dtype, features, rewire, is_plain_loop=len(readings) == 1)
 
 
-def _emitted(recurrence: Recurrence, result: Result, emission: _Emission) -> Expr:
+def _emitted(
+    recurrence: Recurrence, result: Result, emission: _Emission, in_order: Callable[[Expr], Expr]
+) -> Expr:
     """What the loop handed out, in the order in which it made its steps."""
-
-    def in_order(sequence: Expr) -> Expr:
-        return ops.reverse(sequence) if recurrence.backward else sequence
-
     value = in_order(result.outputs) if emission.every_step else result.final[0]
     already_zeros = emission.filler == "zeros" and emission.every_step and not recurrence.emits_state
     if emission.filler == "state" or already_zeros:
@@ -87,7 +130,12 @@ class _Loop:
         self.evaluator = Evaluator(self.body, arguments, stepping.clocks)
         self.varying = [at for at in range(len(self.starts)) if not is_invariant(self.body, at)]
         self.update = cache(lambda position: self.evaluator(self.body.results[position]))
-        self.mask: int | None = None
+        self.mask: MaskItem | None = None
+        self.clocks_read = [
+            at
+            for at in sorted(stepping.clocks)
+            if self.types[at] == INT32 and self.graph.is_used(self.graph.output(self.node, at))
+        ]
 
     def _argument(self, position: int) -> Symbol:
         if position in self.varying:
@@ -99,88 +147,112 @@ class _Loop:
             shape = self.body.shape(Tensor(self.body.function.signature.input_arg[position].name)) or shape
         return Invariant(Leaf(start, dtype), shape, fill, position)
 
-    def read(self) -> Reading:
+    def read(self) -> list[Reading]:
         if _has_effects(self.body):
             raise NotLiftable("its steps have side effects or are random")
         updates = {at: self.update(at) for at in self.varying if self.types[at] in FLOAT_TYPES}
-        masks = {update.mask.position if isinstance(update, Masked) else None for update in updates.values()}
+        masks = {update.mask if isinstance(update, Masked) else None for update in updates.values()}
         if len(masks) != 1:
             raise NotLiftable("its states are not all masked alike")
         self.mask = masks.pop()
         values = {at: settled(u.chosen if isinstance(u, Masked) else u) for at, u in updates.items()}
         # Keras also carries the previous output, which no step computes with.
-        fed_back = set().union(*(value.carried() for value in values.values()))
+        fed_back = {at for value in values.values() for at in value.carried}
         states = {at: value for at, value in values.items() if at in fed_back}
         if self.mask is not None and any(updates[at] != self._held(at, states[at]) for at in states):
             raise NotLiftable("a masked step changes its state")
-        widths = {
-            self.graph.size(self.starts[at], 1) or self.body.size(self.body.results[at], 1) for at in states
-        }
-        if len(widths) != 1 or (units := widths.pop()) is None:
-            raise NotLiftable("its states do not have one known width")
-        return read_cell(states, units)
+        readings = read_cells(states)
+        for below, above in pairwise(readings):
+            if above.sequence != below.states[0] or above.projected_outside:
+                raise NotLiftable("its cells do not lie one on top of the other")
+        for reading in readings:
+            for at, width in zip(reading.states, reading.cell.state_widths):
+                if self.graph.size(self.starts[at], 1) not in (None, width):
+                    raise NotLiftable("a state is not as wide as its gates")
+        return readings
 
     def _held(self, position: int, value: Polynomial) -> Masked:
         """`value` at a valid step, and otherwise what the variable held."""
         assert self.mask is not None
-        return Masked(MaskItem(self.mask), value, Polynomial.of(Carried(position)))
+        return Masked(self.mask, value, Polynomial.of(Carried(position)))
 
-    def emissions(self, reading: Reading) -> list[_Emission]:
+    def emissions(self, readings: list[Reading]) -> list[_Emission]:
         graph, emissions = self.graph, []
+        known = {*self.clocks_read, *(at for reading in readings for at in reading.states)}
         for at in self.varying:
             output = graph.output(self.node, at)
-            if at in reading.states or not graph.is_used(output):
+            if at in known or not graph.is_used(output):
                 continue
             if self.types[at] in FLOAT_TYPES:
-                emissions.append(_Emission(self.node, at, self._filler(reading, self.update(at)), False))
+                emissions.append(_Emission(self.node, at, *self._origin(readings, self.update(at)), False))
                 continue
             written = self.update(at) if self.types[at] == VARIANT else None
             if not isinstance(written, Written) or written.list != Polynomial.of(Carried(at)):
                 raise NotLiftable("something reads its intermediate values")
             every_step = self.evaluator.is_clock(written.index)
-            self._check_list(at, written, every_step, reading)
-            filler = self._filler(reading, written.item)
-            emissions += [_Emission(stack, 0, filler, every_step) for stack in _stackers(graph, output)]
+            self._check_list(at, written, every_step, readings[0])
+            origin = self._origin(readings, written.item)
+            if output in map(graph.source, graph.exposed()):
+                raise NotLiftable("something reads its list of outputs")
+            for reader in graph.readers(output):
+                stacks = reader.op == "TensorListStack"
+                if not (stacks or (every_step and self._reads_last_item(reader))):
+                    raise NotLiftable("something reads its list of outputs")
+                emissions.append(_Emission(reader, 0, *origin, every_step and stacks))
         return emissions
+
+    def _reads_last_item(self, reader: Node) -> bool:
+        """Whether a node reads `list[clock - 1]` after the loop, as old Keras does."""
+        graph = self.graph
+        index = graph.producer(graph.inputs(reader)[1], "Sub") if reader.op == "TensorListGetItem" else None
+        if index is None:
+            return False
+        clock, offset = graph.inputs(index)
+        clocks = [graph.output(self.node, at) for at in self.clocks_read]
+        return graph.source(clock) in clocks and graph.integers(offset) == [1]
 
     def _check_list(self, position: int, written: Written, every_step: bool, reading: Reading) -> None:
         reserve = self.graph.producer(self.starts[position], "TensorListReserve")
         length = None if reserve is None else value_as_extent(self.graph, self.graph.inputs(reserve)[1])
         keeps_last = isinstance(written.index, Invariant) and written.index.fill == 0 and length == 1
-        if not (length == self._steps(reading) if every_step else keeps_last):
+        steps = self.stepping.lengths_of(self.sequence(reading.sequence))
+        if not (length in steps if every_step else keeps_last):
             raise NotLiftable("it collects its outputs in an unusual way")
 
-    def _filler(self, reading: Reading, emitted: Symbol) -> str:
-        h = reading.states[0]
+    def _origin(self, readings: list[Reading], emitted: Symbol) -> tuple[int, str]:
+        """The h that a value shows, and its filler."""
+        for h in (reading.states[0] for reading in readings):
+            if (filler := self._filler(h, emitted)) is not None:
+                return h, filler
+        raise NotLiftable("its output is not its hidden state")
+
+    def _filler(self, h: int, emitted: Symbol) -> str | None:
         state = self.update(h)
         if not isinstance(state, Masked):
-            if settled(emitted) == settled(state):
-                return "state"
-        elif isinstance(emitted, Masked) and (emitted.mask, emitted.chosen) == (state.mask, state.chosen):
-            other = emitted.otherwise
-            if isinstance(other, Invariant) and other.fill == 0:
-                return "zeros"
-            held = other.only_atom() if isinstance(other, Polynomial) else None
-            if held == Carried(h):
-                return "state"
-            if (
-                isinstance(held, Carried)
-                and self.update(held.position) == emitted
-                and self._is_zero(held.position)
-            ):
-                return "state" if self._is_zero(h) else "previous"
-        raise NotLiftable("its output is not its hidden state")
+            return "state" if settled(emitted) == settled(state) else None
+        if not isinstance(emitted, Masked) or (emitted.mask, emitted.chosen) != (state.mask, state.chosen):
+            return None
+        other = emitted.otherwise
+        if isinstance(other, Invariant) and other.fill == 0:
+            return "zeros"
+        held = other.only_atom() if isinstance(other, Polynomial) else None
+        if held == Carried(h):
+            return "state"
+        if (
+            isinstance(held, Carried)
+            and self.update(held.position) == emitted
+            and self._is_zero(held.position)
+        ):
+            return "state" if self._is_zero(h) else "previous"
+        return None
 
     def _is_zero(self, position: int) -> bool:
         return fill_value(Value(self.graph, self.starts[position])) == 0
 
-    def _sequence(self, position: int) -> Tensor:
+    def sequence(self, position: int) -> Sequence:
         if position not in self.stepping.sequences:
             raise NotLiftable("it does not read its input from a tensor")
-        return self.stepping.sequences[position].tensor
-
-    def _steps(self, reading: Reading) -> Extent:
-        return extent(self.graph, self._sequence(reading.sequence), 0)
+        return self.stepping.sequences[position]
 
     def passed_on(self) -> dict[int, Expr]:
         """The outputs that only repeat an input."""
@@ -188,38 +260,67 @@ class _Loop:
         used = [at for at in fixed if self.graph.consumers(self.graph.output(self.node, at))]
         return {at: Leaf(self.starts[at], self.types[at]) for at in used}
 
-    def recurrence(self, reading: Reading, layer: str, emissions: list[_Emission]) -> Recurrence:
-        graph, dtype = self.graph, self.types[reading.states[0]]
-        if self.stepping.limits() != {self._steps(reading)}:
-            raise NotLiftable("the graph does not show that it runs once for each step of its input")
-        sequence = self._sequence(reading.sequence)
-        if reading.projected_outside:
-            sequence, weights = _unhoisted(graph, sequence, reading, dtype)
-        else:
-            weights = reading.weights(dtype)
-        forward_order = unreversed(graph, sequence, 0)
-        backward = forward_order is not None
-        return Recurrence(
-            layer,
-            reading.cell,
-            weights,
-            dtype,
-            inputs=forward_order or Leaf(sequence, dtype),
-            initial=tuple(Leaf(self.starts[at], dtype) for at in reading.states),
-            mask=None if self.mask is None else self._mask(self._sequence(self.mask), backward),
-            backward=backward,
-            emits_state=any(emission.every_step and emission.filler != "zeros" for emission in emissions),
-            features=graph.size(sequence, 2),
-        )
+    def _lengths(self, emissions: list[_Emission]) -> Tensor | None:
+        """The rows' lengths, if those are the mask and the loop hands out only zeros beyond them."""
+        mask = self.mask
+        if mask is None or mask.negated or not isinstance(mask.source, Before) or mask.source.inclusive:
+            return None
+        only_zeros = all(emission.every_step and emission.filler == "zeros" for emission in emissions)
+        at = mask.source.lengths.position
+        return uncast(self.graph, self.starts[at]) if at is not None and only_zeros else None
 
-    def _mask(self, tensor: Tensor, backward: bool) -> Expr:
-        shape = self.graph.shape(tensor)
-        if shape is None or shape[2:] not in ((), (1,)):
-            raise NotLiftable("its mask is not known to have one flag per row and step")
-        mask: Expr = Leaf(tensor, BOOL)
-        if backward:
-            mask = unreversed(self.graph, tensor, 0) or ops.reverse(mask)
-        return ops.squeeze(mask, 2) if len(shape) == 3 else mask
+    def require_every_step(self, reading: Reading, emissions: list[_Emission]) -> None:
+        """It may stop once all rows have ended, since the items that it leaves unwritten are zeros too."""
+        limits, sequence = self.stepping.limits(), self.sequence(reading.sequence)
+        if (lengths := self._lengths(emissions)) is not None and not self.clocks_read:
+            limits -= {AtLeast(lengths)}
+        if not limits or not limits <= self.stepping.lengths_of(sequence):
+            raise NotLiftable("the graph does not show that it runs once for each step of its input")
+
+    def timeline(self, sequence: Tensor, dtype: int, emissions: list[_Emission]) -> _Timeline:
+        graph, by_rows = self.graph, unreversed_rows(self.graph, sequence, 0, 1)
+        if by_rows is not None and uncast(graph, by_rows[1]) == self._lengths(emissions):
+            inputs, lengths = by_rows
+            return _Timeline(
+                inputs,
+                self._mask(inputs, backward=False),
+                lambda value: op("ReverseSequence", value, Leaf(lengths), seq_dim=0, batch_dim=1),
+            )
+        if (forward := unreversed(graph, sequence, 0)) is not None:
+            return _Timeline(forward, self._mask(forward, backward=True), ops.reverse)
+        inputs = Leaf(sequence, dtype)
+        return _Timeline(inputs, self._mask(inputs, backward=False), None)
+
+    def _mask(self, inputs: Expr, *, backward: bool) -> Expr | None:
+        """The flags as [steps, batch], in the order of `inputs`."""
+        if self.mask is None:
+            return None
+        source = self.mask.source
+        if isinstance(source, Before):
+            mask = _length_mask(source, inputs)
+            mask = ops.reverse(mask) if backward else mask
+        else:
+            tensor = self.sequence(source).tensor
+            shape = self.graph.shape(tensor)
+            if shape is None or shape[2:] not in ((), (1,)):
+                kind = UnknownSizes if shape is None else NotLiftable
+                raise kind("its mask is not known to have one flag per row and step")
+            mask = Leaf(tensor, BOOL)
+            if backward:
+                mask = unreversed(self.graph, tensor, 0) or ops.reverse(mask)
+            mask = ops.squeeze(mask, 2) if len(shape) == 3 else mask
+        return op("LogicalNot", mask) if self.mask.negated else mask
+
+
+def _length_mask(before: Before, inputs: Expr) -> Expr:
+    shape = before.lengths.shape
+    assert before.lengths.expr is not None
+    lengths = ops.cast(before.lengths.expr, INT32)
+    if shape is not None and shape[1:] not in ((), (1,)):
+        raise NotLiftable("its lengths are not one number per row")
+    if shape is None or len(shape) != 1:
+        lengths = ops.reshape(lengths, -1) + ops.full([ops.size(inputs, 1)], 0, INT32)
+    return ops.length_mask(lengths + 1 if before.inclusive else lengths, ops.size(inputs, 0))
 
 
 def _has_effects(body: Graph) -> bool:
@@ -228,20 +329,6 @@ def _has_effects(body: Graph) -> bool:
         if any(name not in ("Identity", "NoOp", "ReadVariableOp", *CALLS) for name in ordered):
             return True
     return False
-
-
-def _stackers(graph: Graph, tensor: Tensor) -> list[Node]:
-    stackers = []
-    for user in graph.consumers(tensor):
-        if user.op == "Identity":
-            stackers += _stackers(graph, graph.output(user))
-        elif user.op == "TensorListStack":
-            stackers.append(user)
-        else:
-            raise NotLiftable("something reads its list of outputs")
-    if tensor in graph.exposed():
-        raise NotLiftable("something reads its list of outputs")
-    return stackers
 
 
 def _unhoisted(graph: Graph, projected: Tensor, reading: Reading, dtype: int) -> tuple[Tensor, Weights]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from itertools import count
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import CALLS
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, FLOAT_TYPES, Node, Shape, attribute
-from rnnrewrite.recurrence import NotLiftable
+from rnnrewrite.recurrence import NotLiftable, UnknownSizes
 from rnnrewrite.recurrence.activations import LINEAR, POINTWISE_OPS, Curve, recognise
 from rnnrewrite.recurrence.lift.algebra import Activated, Bias, Carried, Columns, Item, Polynomial, Projection
 
@@ -41,7 +41,9 @@ class Invariant:
 
     def columns(self, rank: int) -> Columns:
         if self.expr is None or self.shape is None or len(self.shape) != rank or self.shape[-1] is None:
-            raise NotLiftable("the shapes of its weights are not in the graph")
+            raise (UnknownSizes if self.shape is None else NotLiftable)(
+                "the shapes of its weights are not in the graph"
+            )
         return Columns(self.expr, self.shape[-1], 0, self.shape[-1], self.serial)
 
 
@@ -51,13 +53,32 @@ class Pointwise:
 
     base: Polynomial
     curve: Curve
+    shift: float = 0.0
+    """The number that the curve adds first, if it does. That may belong to the base, as a bias."""
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Two values joined by their columns, as TensorFlow 1's cells join input and state for one product."""
+
+    halves: tuple[Polynomial, ...]
+
+
+@dataclass(frozen=True)
+class Before:
+    """The flags `step < lengths`, or `step <= lengths` if `inclusive`."""
+
+    lengths: Invariant
+    inclusive: bool
 
 
 @dataclass(frozen=True)
 class MaskItem:
-    """This step's entry of a boolean sequence, with one flag per row."""
+    """This step's flags, one per row."""
 
-    position: int
+    source: int | Before
+    """The loop variable that holds them as a sequence, or the comparison that gives them."""
+    negated: bool = False
     is_column: bool = field(default=True, compare=False)
 
 
@@ -77,7 +98,7 @@ class Written:
     item: "Symbol"
 
 
-Symbol: TypeAlias = Polynomial | Pointwise | Invariant | MaskItem | Masked | Written
+Symbol: TypeAlias = Polynomial | Pointwise | SideBySide | Invariant | MaskItem | Masked | Written
 
 
 def fill_value(value: Value) -> float | None:
@@ -93,6 +114,12 @@ def _fill_value(value: Value) -> float | None:
         return fill_value(value.inputs[1])
     if value.op in ("BroadcastTo", "ExpandDims", "Reshape", "Squeeze", "Tile", "Transpose"):
         return fill_value(value.inputs[0])
+    if value.op == "Cast" and attribute(value.node, "DstT") in FLOAT_TYPES:
+        return fill_value(value.inputs[0])
+    if value.op in _RING or value.op == "RealDiv":
+        # Such as `1 - rate`. Only scalars are followed, so that a long computation is never walked.
+        numbers = [fill_value(each) if each.graph.shape(each.tensor) == () else None for each in value.inputs]
+        return None if None in numbers else float(POINTWISE_OPS[value.op](*numbers))
     if value.op in ("Cast", "Sum"):
         return 0.0 if fill_value(value.inputs[0]) == 0 else None
     array = value.graph.constant(value.tensor)
@@ -107,12 +134,23 @@ def settled(symbol: Symbol) -> Polynomial:
     if isinstance(symbol, Invariant):
         return Polynomial.of(Bias(symbol.columns(rank=1)))
     if not isinstance(symbol, Pointwise):
-        raise NotLiftable("it computes with masked values")
-    if activation := recognise(symbol.curve):
-        return symbol.base if activation == LINEAR else Polynomial.of(Activated(activation, symbol.base))
-    if activation := recognise(lambda x: 1 - symbol.curve(x)):
-        return Polynomial.of() - Polynomial.of(Activated(activation, symbol.base))
+        what = "values that it has joined" if isinstance(symbol, SideBySide) else "masked values"
+        raise NotLiftable(f"it computes with {what}")
+    for shift in dict.fromkeys((0.0, symbol.shift)):
+        if (value := _named(symbol, shift)) is not None:
+            return value
     raise NotLiftable("it applies a function that is no standard activation")
+
+
+def _named(symbol: Pointwise, shift: float) -> Polynomial | None:
+    """The symbol as a standard activation of `base + shift`, or as one minus such."""
+    base = symbol.base + Polynomial.number(shift) if shift else symbol.base
+    if activation := recognise(lambda x: symbol.curve(x - shift)):
+        return base if activation == LINEAR else Polynomial.of(Activated(activation, base))
+    if activation := recognise(lambda x: 1 - symbol.curve(x - shift)):
+        factor = base.as_factor() if activation == LINEAR else Polynomial.of(Activated(activation, base))
+        return Polynomial.of() - factor
+    return None
 
 
 class Evaluator:
@@ -147,6 +185,8 @@ class Evaluator:
             callee = graph.module.functions[node.attr["f"].func.name]
             arguments = [partial(self, operand) for operand in inputs]
             return Evaluator(callee, arguments, self._clock_positions)(callee.results[tensor.slot])
+        if node.op == "Tile":
+            return self._tile(node)
         if node.op not in _HOISTABLE and node.op not in _STEP_OPS:
             raise NotLiftable(f"it uses {node.op}, which no LSTM, GRU or SimpleRNN does")
         operands = [self(operand) for operand in inputs]
@@ -157,6 +197,17 @@ class Evaluator:
         if node.op not in _STEP_OPS:
             raise NotLiftable(f"it applies {node.op} to a value that changes from step to step")
         return _STEP_OPS[node.op](self, node, tensor, operands)
+
+    def _tile(self, node: Node) -> Symbol:
+        """Keras widens its mask by tiling, and old releases their dropout masks."""
+        operand, multiples = self.graph.inputs(node)
+        symbol, computed = self(operand), self.graph.producer(multiples, "Pack")
+        if isinstance(symbol, Invariant) and symbol.fill is not None:
+            return Invariant(None, None, symbol.fill)
+        first = self.graph.integers(multiples if computed is None else self.graph.inputs(computed)[0]) or []
+        if not (isinstance(symbol, MaskItem) and symbol.is_column and first[:1] == [1]):
+            raise NotLiftable("it applies Tile to something other than its mask")
+        return symbol
 
     def _hoisted(self, node: Node, tensor: Tensor, operands: list[Any]) -> Invariant:
         fill, fills = _fill_value(Value(self.graph, tensor)), [operand.fill for operand in operands]
@@ -186,7 +237,32 @@ class Evaluator:
         transposes = attribute(node, "transpose_a") or attribute(node, "transpose_b")
         if transposes or isinstance(operand, Invariant) or not isinstance(matrix, Invariant):
             raise NotLiftable("it has a matrix product that is not a value times a weight")
-        return Polynomial.of(Projection(settled(operand), matrix.columns(rank=2)))
+        columns = matrix.columns(rank=2)
+        if not isinstance(operand, SideBySide):
+            return Polynomial.of(Projection(settled(operand), columns))
+        first, second = (
+            Projection(half, replace(columns, half=at)) for at, half in enumerate(operand.halves)
+        )
+        return Polynomial.of(first) + Polynomial.of(second)
+
+    def _concat(self, node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
+        if len(operands) != 3 or self.graph.integers(self.graph.inputs(node)[2]) not in ([1], [-1]):
+            raise NotLiftable("it joins values other than its input and its state")
+        return SideBySide(tuple(map(settled, operands[:2])))
+
+    def _compare(self, node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
+        clock_first = self.is_clock(operands[0])
+        clock, lengths = operands if clock_first else operands[::-1]
+        if not (self.is_clock(clock) and isinstance(lengths, Invariant) and lengths.expr is not None):
+            raise NotLiftable(f"it uses {node.op} on something other than its step and the rows' lengths")
+        negated = node.op.startswith("Less") != clock_first
+        source = Before(lengths, inclusive=node.op.endswith("Equal") != negated)
+        return MaskItem(source, negated, is_column=lengths.shape is not None and lengths.shape[1:] == (1,))
+
+    def _negate(self, _node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
+        if not isinstance(mask := operands[0], MaskItem):
+            raise NotLiftable("it applies LogicalNot to something other than its mask")
+        return replace(mask, negated=not mask.negated)
 
     def _bias_add(self, _node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
         # Every value here has rank 2, where both data formats mean the same.
@@ -223,26 +299,32 @@ class Evaluator:
         value = settled(operands[0])
         return value.columns(*columns.indices(value.width())[:2])
 
-    def _spread_mask(self, node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
-        mask, setting = operands[0], self.graph.integers(self.graph.inputs(node)[1]) or []
-        if isinstance(mask, MaskItem):
-            widens = node.op == "Tile" and mask.is_column and setting[:1] == [1]
-            if widens or (node.op == "ExpandDims" and not mask.is_column and setting in ([1], [-1])):
-                return MaskItem(mask.position)
-        raise NotLiftable(f"it applies {node.op} to something other than its mask")
+    def _expand_mask(self, node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
+        mask, axis = operands[0], self.graph.integers(self.graph.inputs(node)[1])
+        if not isinstance(mask, MaskItem) or mask.is_column or axis not in ([1], [-1]):
+            raise NotLiftable("it applies ExpandDims to something other than its mask")
+        return replace(mask, is_column=True)
 
     def _select(self, node: Node, _: Tensor, operands: list[Symbol]) -> Symbol:
         mask, chosen, otherwise = operands
         # A flat condition picks rows in Select, but columns in SelectV2.
         if not isinstance(mask, MaskItem) or not (mask.is_column or node.op == "Select"):
             raise NotLiftable("it selects by something other than a mask")
+        # TensorFlow 1 asks which rows have ended, and so names what they keep first.
+        if isinstance(chosen, Invariant) or (
+            isinstance(chosen, Polynomial) and isinstance(chosen.only_atom(), Carried)
+        ):
+            mask, chosen, otherwise = replace(mask, negated=not mask.negated), otherwise, chosen
         return Masked(mask, settled(chosen), otherwise)
 
 
 _STEP_OPS: dict[str, Callable[[Evaluator, Node, Tensor, list[Symbol]], Symbol]] = {
     "BiasAdd": Evaluator._bias_add,
     "Cast": Evaluator._cast,
-    "ExpandDims": Evaluator._spread_mask,
+    "ConcatV2": Evaluator._concat,
+    "ExpandDims": Evaluator._expand_mask,
+    **dict.fromkeys(("Greater", "GreaterEqual", "Less", "LessEqual"), Evaluator._compare),
+    "LogicalNot": Evaluator._negate,
     "MatMul": Evaluator._matmul,
     "Select": Evaluator._select,
     "SelectV2": Evaluator._select,
@@ -251,7 +333,6 @@ _STEP_OPS: dict[str, Callable[[Evaluator, Node, Tensor, list[Symbol]], Symbol]] 
     "StridedSlice": Evaluator._slice,
     "TensorListGetItem": Evaluator._read,
     "TensorListSetItem": Evaluator._write,
-    "Tile": Evaluator._spread_mask,
 }
 
 
@@ -274,7 +355,16 @@ def _pointwise(node: Node, operands: list[Symbol]) -> Symbol:
             bases.add(operand if isinstance(operand, Polynomial) else None)
             curves.append(np.asarray)
     if len(bases) == 1 and (base := bases.pop()) is not None:
-        return Pointwise(base, lambda x: _function(node)(*(curve(x) for curve in curves)))
+        return Pointwise(
+            base, lambda x: _function(node)(*(curve(x) for curve in curves)), _shift(node, operands)
+        )
     if node.op not in _RING:
         raise NotLiftable(f"it uses {node.op} in a way that no LSTM, GRU or SimpleRNN does")
     return reduce(_RING[node.op], map(settled, operands))
+
+
+def _shift(node: Node, operands: list[Symbol]) -> float:
+    if curves := [operand for operand in operands if isinstance(operand, Pointwise)]:
+        return curves[0].shift
+    numbers = [operand.fill for operand in operands if isinstance(operand, Invariant)]
+    return (numbers[0] or 0.0) if numbers and node.op in ("Add", "AddV2") else 0.0

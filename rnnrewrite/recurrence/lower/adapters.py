@@ -7,7 +7,7 @@ from functools import wraps
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, op
 from rnnrewrite.graph.values import BFLOAT16, FLOAT, HALF, INT32
-from rnnrewrite.recurrence import Lowering, Recurrence, Result, Weights
+from rnnrewrite.recurrence import Lowering, Recurrence, Result
 
 
 def _adapter(adapt: Callable[[Recurrence, Lowering], Result]) -> Callable[[Lowering], Lowering]:
@@ -59,10 +59,11 @@ def without_projection(recurrence: Recurrence, lower: Lowering) -> Result:
         replace(
             recurrence,
             cell=replace(cell, projected_units=None),
-            weights=Weights(
-                ops.concat([weights.kernel, weights.recurrent_kernel], 0),
-                weights.projection @ weights.recurrent_kernel,
-                weights.bias,
+            weights=replace(
+                weights,
+                kernel=ops.concat([weights.kernel, weights.recurrent_kernel], 0),
+                recurrent_kernel=weights.projection @ weights.recurrent_kernel,
+                projection=None,
             ),
             inputs=ops.concat([recurrence.inputs, ops.select(op("Equal", count, 1), h, 0)], 2),
             initial=(ops.full([batch, cell.units], 0, dtype), c),

@@ -29,8 +29,13 @@ def step(recurrence: Recurrence, x: Expr, states: Sequence[Expr]) -> list[Expr]:
     if cell.kind is Kind.RNN:
         return [cell.candidate(gates)]
     i, f, g, o = ops.split(gates, 4, 1)
+    if weights.peepholes is not None:
+        to_i, to_f, to_o = ops.split(ops.shaped(weights.peepholes, 3 * cell.units), 3, 0)
+        i, f = i + to_i * states[1], f + to_f * states[1]
     c = cell.gate(f) * states[1] + cell.gate(i) * cell.candidate(g)
-    h = cell.gate(o) * cell.squash(c)
+    if cell.clip is not None:
+        c = op("Maximum", op("Minimum", c, cell.clip), -cell.clip)
+    h = cell.gate(o if weights.peepholes is None else o + to_o * c) * cell.squash(c)
     return [h if weights.projection is None else h @ weights.projection, c]
 
 
