@@ -47,9 +47,9 @@ def _live(graph: Graph) -> list[Node]:
 
 
 def _is_pure(node: Node) -> bool:
-    return not (
-        op_definition(node.op).is_stateful or node.op.startswith("Placeholder") or function_references(node)
-    )
+    # tf2onnx uses a list up when it converts the loop that fills it, so no two loops may share one.
+    is_unique = node.op.startswith(("Placeholder", "TensorListReserve"))
+    return not (op_definition(node.op).is_stateful or is_unique or function_references(node))
 
 
 def _merge_equal_nodes(graph: Graph) -> None:

@@ -12,9 +12,10 @@ from rnnrewrite.graph.emit import emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, op
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.layers import layer_of
-from rnnrewrite.graph.module import BRANCHES, LOOPS, function_references
+from rnnrewrite.graph.module import BRANCHES, LOOPS
 from rnnrewrite.graph.ports import op_definition
 from rnnrewrite.graph.protos import messages
+from rnnrewrite.graph.retyping import retype_input
 from rnnrewrite.graph.values import Node, attribute, plain_node
 from rnnrewrite.graph.variables import ASSIGNMENTS
 
@@ -119,49 +120,10 @@ def _read_as_value(graph: Graph, node: Node, position: int, value: NDArray[Any])
         replace(graph, node, {0: op("GatherNd", *operands)})
     elif node.op == "VariableShape":
         replace(graph, node, {0: op("Shape", *operands, out_type=attribute(node, "out_type", values.INT32))})
-    elif node.op in ("Identity", "Enter", "Switch"):
-        node.attr["T"].type = dtype
-        node.attr.pop("_output_shapes", None)
-        for slot in range(2 if node.op == "Switch" else 1):
-            _retype_uses(graph, graph.output(node, slot), value)
-    elif node.op == "IdentityN":
-        node.attr["T"].list.type[position] = dtype
-        node.attr.pop("_output_shapes", None)
-        _retype_uses(graph, graph.output(node, position), value)
-    elif node.op in (*LOOPS, *BRANCHES):
-        _pass_value(graph, node, position - (node.op in BRANCHES), value)
+    elif node.op in ("Identity", "IdentityN", "Enter", "Switch", *LOOPS, *BRANCHES):
+        for inner, tensor in retype_input(graph, node, position, dtype, value.shape):
+            for user in inner.consumers(tensor):
+                for place in [at for at, operand in enumerate(inner.inputs(user)) if operand == tensor]:
+                    _read_as_value(inner, user, place, value)
     else:
         raise _unsupported(node)
-
-
-def _retype_uses(graph: Graph, tensor: Tensor, value: NDArray[Any]) -> None:
-    for user in graph.consumers(tensor):
-        for position in [at for at, operand in enumerate(graph.inputs(user)) if operand == tensor]:
-            _read_as_value(graph, user, position, value)
-
-
-def _pass_value(graph: Graph, node: Node, position: int, value: NDArray[Any]) -> None:
-    dtype, is_loop = values.data_type(value), node.op in LOOPS
-    node.attr["T" if is_loop else "Tin"].list.type[position] = dtype
-    for name in ("_read_only_resource_inputs", "_output_shapes"):
-        node.attr.pop(name, None)
-    for reference in function_references(node):
-        inner = graph.module.functions[reference.name]
-        function = inner.function
-        retyped = [function.signature.input_arg[position]]
-        if is_loop and reference.name == node.attr["body"].func.name:
-            retyped.append(function.signature.output_arg[position])
-        for argument in retyped:
-            argument.type = dtype
-            argument.ClearField("handle_data")
-            argument.ClearField("experimental_full_type")
-        function.arg_attr.pop(position, None)
-        function.resource_arg_unique_id.pop(position, None)
-        if "_input_shapes" in function.attr:
-            values.write_shape(function.attr["_input_shapes"].list.shape[position], value.shape)
-        _retype_uses(inner, Tensor(retyped[0].name), value)
-    if is_loop:
-        if "output_shapes" in node.attr and node.attr["output_shapes"].list.shape:
-            values.write_shape(node.attr["output_shapes"].list.shape[position], value.shape)
-        node.ClearField("experimental_type")
-        _retype_uses(graph, graph.output(node, position), value)

@@ -1,24 +1,32 @@
 """The ops that TensorFlow's TFLite converter translates wrongly, or fails on."""
 
-from functools import cache
-
+from rnnrewrite.backends.frozen.lists import lists_to_tensors
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.graph import ops
-from rnnrewrite.graph.emit import emitter_at, replace
-from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
-from rnnrewrite.graph.graph import Graph, Tensor
-from rnnrewrite.graph.module import LOOPS
-from rnnrewrite.graph.ports import output_types
-from rnnrewrite.graph.trace import body_of
-from rnnrewrite.graph.values import Node
+from rnnrewrite.graph.emit import replace
+from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.graph import Graph
+from rnnrewrite.graph.values import INT32, INT64, Node, attribute
 
 
 def respell_ops(frozen: Frozen) -> None:
-    respellings = {"ReverseV2": _reverse, "Softplus": _softplus, "Softsign": _softsign, "Squeeze": _squeeze}
-    respellings |= dict.fromkeys(LOOPS, _shape_lists)
+    respellings = {
+        "CTCGreedyDecoder": _greedy_decoder,
+        "RaggedTensorToTensor": _ragged_to_dense,
+        "ReverseV2": _reverse,
+        "Softplus": _softplus,
+        "Softsign": _softsign,
+        "Squeeze": _squeeze,
+    }
     for graph, node in list(frozen.module.find(*respellings)):
         respellings[node.op](graph, node)
     frozen.commit()
+    # The converter needs the shape and the number of a list's items before the loop that fills it.
+    lists_to_tensors(frozen, _write_row)
+
+
+def _write_row(rows: Expr, index: Expr, row: Expr, rank: int) -> Expr:
+    return op("XlaDynamicUpdateSlice", rows, ops.expand(row, 0), ops.vector(index, *[0] * rank))
 
 
 def _reverse(graph: Graph, node: Node) -> None:
@@ -50,42 +58,39 @@ def _squeeze(graph: Graph, node: Node) -> None:
         replace(graph, node, {0: op("GatherV2", Leaf(operand), 0, axes[0])})
 
 
-def _shape_lists(graph: Graph, node: Node) -> None:
-    """The converter needs the shape of a list's items before the loop that fills it. The first shows it."""
-    for position, start in enumerate(graph.inputs(node)):
-        reserve = graph.producer(start, "TensorListReserve")
-        if reserve is None or -1 not in (graph.integers(graph.inputs(reserve)[0]) or ()):
-            continue
-        if (item := _first_item(graph, node, position)) is None:
-            continue
-        # A new list, since other loops may start from the old one.
-        emitter, shape, length = emitter_at(graph, node), op("Shape", item), Leaf(graph.inputs(reserve)[1])
-        shaped = emitter(op(reserve.op, shape, length, element_dtype=reserve.attr["element_dtype"]))
-        graph.set_inputs(node, [*node.input[:position], shaped, *node.input[position + 1 :]])
-        for stack in graph.find("TensorListStack"):
-            if graph.source(graph.inputs(stack)[0]) == graph.output(node, position):
-                graph.set_inputs(stack, [stack.input[0], emitter(shape), *stack.input[2:]])
+def _ragged_to_dense(graph: Graph, node: Node) -> None:
+    """Pads rows that are given by their splits to the longest. Any other use of the op is left."""
+    shape, values, default, *partitions = graph.inputs(node)
+    by_splits = list(node.attr["row_partition_types"].list.s) == [b"ROW_SPLITS"]
+    if not by_splits or set((graph.integers(shape) or [0])[:2]) != {-1} or graph.shape(default) != ():
+        return
+    item = (graph.shape(values) or (None, None))[1:]
+    if not all(wanted in (-1, size) for wanted, size in zip((graph.integers(shape) or [])[2:], item)):
+        return
+    splits, flat = ops.cast(Leaf(partitions[0]), INT32), Leaf(values)
+    starts, ends = ops.expand(ops.rows(splits, None, -1), 1), ops.expand(ops.rows(splits, 1, None), 1)
+    places = starts + ops.indices(op("Maximum", op("Max", ends - starts, [0, 1]), 0))
+    blank = op("Fill", ops.concat([ops.vector(1), ops.rows(op("Shape", flat), 1, None)], 0), Leaf(default))
+    rows = ops.select(op("Less", places, ends), places, ops.size(flat, 0))
+    replace(graph, node, {0: ops.gather(ops.concat([flat, blank], 0), rows)})
 
 
-def _first_item(graph: Graph, loop: Node, position: int) -> Expr | None:
-    """What the loop's first iteration writes to one of its lists, unless that depends on such a list."""
-    body, starts = body_of(graph, loop), graph.inputs(loop)
-    if (write := body.producer(body.results[position], "TensorListSetItem")) is None:
-        return None
-    item = body.inputs(write)[2]
-    read = [item, *(tensor for node in body.ancestors([item.node]) for tensor in body.inputs(node))]
-    needed = [starts[body.arguments[tensor.node]] for tensor in read if tensor.node in body.arguments]
-    if any(graph.producer(start, "TensorListReserve") is not None for start in needed):
-        return None
-
-    @cache
-    def outside(tensor: Tensor) -> Expr:
-        if tensor.node in body.arguments:
-            return Leaf(starts[body.arguments[tensor.node]])
-        node = body.nodes[tensor.node]
-        attrs = {name: node.attr[name] for name in node.attr if not name.startswith("_")}
-        ports = [(port, slot) for port, slot, _ in output_types(node)]
-        outputs = Operation(node.op, tuple(map(outside, body.inputs(node))), attrs)
-        return outputs[ports.index((tensor.port, tensor.slot))]
-
-    return outside(item)
+def _greedy_decoder(graph: Graph, node: Node) -> None:
+    """Takes the best class of each step, and drops repeats and blanks. The result is a sparse tensor."""
+    scores, lengths = map(Leaf, graph.inputs(node))
+    steps, batch = ops.size(scores, 0), ops.size(scores, 1)
+    valid = op("Less", ops.indices(steps), ops.expand(lengths, 1))
+    best = ops.transpose(op("ArgMax", scores, 2, output_type=INT32), 1, 0)
+    index = attribute(node, "blank_index", -1)
+    kept = op("LogicalAnd", valid, op("NotEqual", best, ops.size(scores, 2) + index if index < 0 else index))
+    if attribute(node, "merge_repeated"):
+        previous = ops.part(ops.concat([ops.full([batch, 1], -1, INT32), best], 1), 1, 0, steps, rank=2)
+        kept = op("LogicalAnd", kept, op("NotEqual", best, previous))
+    counts = op("Cumsum", ops.cast(kept, INT32), 1)
+    places = ops.cast(op("Where", kept), INT32)
+    rows = ops.part(places, 1, 0, 1, rank=2)
+    indices = ops.concat([rows, ops.expand(op("GatherNd", counts, places) - 1, 1)], 1)
+    sizes = ops.vector(batch, op("Max", counts, [0, 1]))
+    total = op("Sum", ops.select(valid, ops.transpose(op("Max", scores, 2), 1, 0), 0), 1, keep_dims=True)
+    sparse = [ops.cast(part, INT64) for part in (indices, op("GatherNd", best, places), sizes)]
+    replace(graph, node, dict(enumerate([*sparse, op("Neg", total)])))

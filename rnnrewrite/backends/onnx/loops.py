@@ -1,0 +1,51 @@
+"""Prepares the loops that are no recurrent layer for tf2onnx.
+
+tf2onnx makes a scan output of every list that a loop fills, whatever the index of the writes and however
+long the list was. So it gets only the lists for which that is right, and all others as tensors.
+"""
+
+from rnnrewrite.backends.frozen.lists import lists_to_tensors
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.emit import emitter_at, replace
+from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.extents import value_as_extent
+from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.module import LOOPS
+from rnnrewrite.graph.values import INT32, Node
+from rnnrewrite.recurrence.lift.stepping import Collected, Stepping
+
+
+def prepare_loops(frozen: Frozen) -> None:
+    scans = set()
+    for graph, node in list(frozen.module.find(*LOOPS)):
+        stepping = Stepping.of(graph, node)
+        for collected in stepping.collected():
+            scans.add((graph.name, _as_scan_output(stepping, collected).node))
+    frozen.commit()
+    lists_to_tensors(frozen, _write_row, kept=scans)
+
+
+def _write_row(rows: Expr, index: Expr, row: Expr, _rank: int) -> Expr:
+    return op("TensorScatterUpdate", rows, ops.reshape(index, 1, 1), ops.expand(row, 0))
+
+
+def _as_scan_output(stepping: Stepping, collected: Collected) -> Tensor:
+    """Gives the loop a list of its own, which is returned, and pads the stacks if the loop may stop early."""
+    graph, node, reserve = stepping.graph, stepping.node, collected.reserve
+    shape, length = (Leaf(tensor) for tensor in graph.inputs(reserve))
+    own = emitter_at(graph, node)(op(reserve.op, shape, length, element_dtype=reserve.attr["element_dtype"]))
+    graph.set_inputs(node, [*node.input[: collected.position], own, *node.input[collected.position + 1 :]])
+    reserved = value_as_extent(graph, length.tensor)
+    if reserved is None or (reserved != 0 and stepping.limits() != {reserved}):
+        for stack in collected.stacks:
+            replace(graph, stack, {0: _padded(graph, stack, length)})
+    return own
+
+
+def _padded(graph: Graph, stack: Node, length: Expr) -> Expr:
+    dtype = stack.attr["element_dtype"].type
+    written = op(stack.op, *map(Leaf, graph.inputs(stack)), element_dtype=dtype)
+    missing = op("Maximum", ops.cast(length, INT32) - ops.size(written, 0), 0)
+    sizes = ops.concat([ops.vector(missing), ops.rows(op("Shape", written), 1, None)], 0)
+    return ops.concat([written, op("Fill", sizes, ops.constant(0, dtype))], 0)
