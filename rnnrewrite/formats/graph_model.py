@@ -1,12 +1,17 @@
 """A model that is held as graphs, whichever files it came from."""
 
+import shlex
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import Source
 from rnnrewrite.graph.lint import Malformed, lint_module
-from rnnrewrite.graph.module import Module
+from rnnrewrite.graph.module import CALLS, Module, Signature
+from rnnrewrite.graph.protos import serialize
+from rnnrewrite.graph.values import Node
+from rnnrewrite.graph.variables import VARIABLES
 from rnnrewrite.keras.metadata import KerasMetadata
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -21,6 +26,8 @@ class GraphModel:
     keras_metadata: KerasMetadata | None = None
     warnings: list[str] = field(default_factory=list)
     """What reading had to change, to make an inference graph of a training graph."""
+    is_cut: bool = False
+    """A SavedModel's signatures were cut, so its files no longer hold what the modules do."""
 
     @property
     def parts(self) -> list[object]:
@@ -39,6 +46,36 @@ class GraphModel:
             choice = f"pass --signature with one of: {', '.join(keys)}" if keys else "it has none at all"
             raise InputError(f"{self.source.path}: no signature {wanted!r}; {choice}")
         return next((module, key) for module, key in offered if key == wanted)
+
+    def left_behind(self, key: str) -> list[str]:
+        """A warning, if a result that holds only this signature lacks others."""
+        offered = {other: module for module in self.modules for other in module.signatures}
+        if len(offered) == 1:
+            return []
+        # Keras 3 exports one function under two names.
+        work = {other: _work(module, module.signatures[other]) for other, module in offered.items()}
+        others = [other for other in offered if work[other] != work[key]]
+        flags = ", ".join(shlex.join(["--signature", other]) for other in others)
+        return (
+            [f"the result holds only signature {key!r}; convert again for each other one: {flags}"]
+            if flags
+            else []
+        )
+
+
+def _work(module: Module, signature: Signature) -> object:
+    """Equal for two signatures that compute the same: their names, and the ops and variables behind them."""
+    behind = module.nodes_behind(tensor.node for tensor in signature.outputs.values())
+    work = Counter(
+        (node.op, node.name if node.op in VARIABLES else "", _small_value(node))
+        for _, node in behind
+        if node.op not in (*CALLS, "Identity", "NoOp")
+    )
+    return list(signature.inputs), list(signature.outputs), work
+
+
+def _small_value(node: Node) -> bytes:
+    return serialize(node.attr["value"]) if node.op == "Const" and node.ByteSize() < 1024 else b""
 
 
 def checked(module: Module, path: Path) -> Module:

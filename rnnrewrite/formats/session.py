@@ -1,14 +1,16 @@
 """Loads a graph model into a TensorFlow session, as a server would."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnrewrite.errors import InputError, brief
-from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported, plain_cpu_config
@@ -67,11 +69,25 @@ def asset_files(model: GraphModel, module: Module) -> dict[str, Path]:
     return {name: path for name, path in files.items() if Tensor.parse(name).node in module.top.nodes}
 
 
+@contextmanager
+def literal_path(path: Path) -> Iterator[Path]:
+    """Another path to a folder or a checkpoint, if TensorFlow would take this one for a pattern."""
+    if not re.search(r"[\[*?]", str(path)):
+        yield path
+        return
+    with TemporaryDirectory() as scratch:
+        for entry in path.parent.iterdir():
+            if entry.name == path.name or entry.name.startswith(f"{path.name}."):
+                Path(scratch, "model" + entry.name.removeprefix(path.name)).symlink_to(
+                    entry.resolve(), entry.is_dir()
+                )
+        yield Path(scratch, "model")
+
+
 def open_session(model: GraphModel, module: Module, *, any_device: bool = False) -> Any:
     """With variables restored and tables filled. `module` is one of the model's, or cut from one."""
     import tensorflow as tf
 
-    require_restorable(model.checkpoint)
     with imported(module) as graph:
         config = tf.compat.v1.ConfigProto(allow_soft_placement=True) if any_device else plain_cpu_config()
         session = tf.compat.v1.Session(graph=graph, config=config)
@@ -79,7 +95,8 @@ def open_session(model: GraphModel, module: Module, *, any_device: bool = False)
     assets = {name: str(path) for name, path in asset_files(model, module).items()}
     try:
         if model.checkpoint is not None and saver.restore_op_name:
-            session.run(saver.restore_op_name, {saver.filename_tensor_name: str(model.checkpoint), **assets})
+            with literal_path(model.checkpoint) as prefix:
+                session.run(saver.restore_op_name, {saver.filename_tensor_name: str(prefix), **assets})
             _fill_shadowed_variables(session, model, module)
         session.run(module.initializers, assets)
     except (tf.errors.DataLossError, tf.errors.NotFoundError, tf.errors.OutOfRangeError) as error:

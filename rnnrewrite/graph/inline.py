@@ -1,5 +1,6 @@
 """Expands every call, so that only loops and branches still have functions, each its own."""
 
+from collections.abc import Iterable
 from functools import cache
 
 from rnnrewrite.errors import InputError
@@ -12,19 +13,21 @@ from rnnrewrite.graph.values import Node
 from rnnrewrite.limits import MAX_INLINED_NODES
 
 
-def inline_calls(module: Module) -> None:
+def inline_calls(module: Module, calls: Iterable[Node] | None = None) -> None:
+    """Expands the given calls of the top graph, or all."""
+
     @cache
     def size(graph: Graph) -> int:
         return len(graph.nodes) + sum(size(module.functions[name]) for _, name in module.callees(graph))
 
     if size(module.top) > MAX_INLINED_NODES:
         raise InputError(f"its calls expand to more than the limit of {MAX_INLINED_NODES:,} nodes")
-    _inline_into(module.top)
+    _inline_into(module.top, module.top.nodes.values() if calls is None else calls)
     module.settle()
 
 
-def _inline_into(graph: Graph) -> None:
-    module, pending = graph.module, list(graph.nodes.values())
+def _inline_into(graph: Graph, nodes: Iterable[Node]) -> None:
+    module, pending = graph.module, list(nodes)
     while pending:
         node = pending.pop()
         if node.op in module.functions:
@@ -36,7 +39,7 @@ def _inline_into(graph: Graph) -> None:
             module.release([reference.name])
             own = module.add_function(module.functions[reference.name].function)
             reference.name, graph.edited = own.name, True
-            _inline_into(own)
+            _inline_into(own, own.nodes.values())
 
 
 def _make_call_op(graph: Graph, node: Node) -> None:
