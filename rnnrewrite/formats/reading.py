@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats import saved_model, tf1
+from rnnrewrite.formats.cutting import cut
 from rnnrewrite.formats.detect import Container, Source
 from rnnrewrite.formats.graph_model import GraphModel
 from rnnrewrite.keras.model import KerasModel
@@ -22,7 +23,7 @@ def read_model(source: Source, options: ReadOptions, *, must_run: bool = True) -
 
 def read_graphs(source: Source, options: ReadOptions, *, must_run: bool = True) -> GraphModel:
     if source.container is Container.SAVED_MODEL:
-        return saved_model.read(source)
+        return cut(saved_model.read(source), options.inputs, options.outputs)
     if source.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT):
         return tf1.read(source, options, must_run=must_run)
     raise InputError(
