@@ -1,0 +1,105 @@
+"""The names that a decoded function may use: each computes from its arguments, and does nothing else."""
+
+import re
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from rnnrewrite.keras.code.formula import Formula, Name, Unreadable
+
+
+def _within(module: str, names: str) -> set[str]:
+    return {f"{module}.{name}" for name in names.split()}
+
+
+_ARITHMETIC = """abs argmax argmin cast cos cumprod cumsum equal exp expand_dims gather greater
+    greater_equal less less_equal log maximum minimum not_equal one_hot ones ones_like pow reshape
+    reverse round shape sigmoid sign sin slice sqrt square squeeze stack stop_gradient tanh tile
+    transpose zeros zeros_like constant eye identity"""
+_PURE = {
+    *_within("builtins", "Ellipsis False None True abs float int len list max min print slice sum tuple"),
+    *_within("math", "ceil e exp floor inf log pi sqrt"),
+    *_within("numpy", "array asarray exp float32 float64 inf int32 int64 log newaxis pi prod sqrt"),
+    *_within("keras.backend", _ARITHMETIC),
+    *_within(
+        "keras.backend",
+        """all any arange batch_dot batch_flatten bias_add cast_to_floatx clip concatenate dot dtype elu
+        epsilon flatten floatx hard_sigmoid int_shape l2_normalize logsumexp max mean min ndim
+        permute_dimensions pool2d prod relu repeat repeat_elements resize_images softmax softplus
+        softsign spatial_2d_padding std sum switch temporal_padding var""",
+    ),
+    *_within("keras.layers", "add average concatenate dot maximum minimum multiply subtract"),
+    *_within("tensorflow", _ARITHMETIC),
+    *_within(
+        "tensorflow",
+        """add add_n argsort atan atan2 batch_gather bool boolean_mask broadcast_to ceil clip_by_norm
+        clip_by_value complex complex64 concat convert_to_tensor div divide einsum ensure_shape fill
+        float16 float32 float64 floor floordiv gather_nd imag int32 int64 linspace logical_and
+        logical_not logical_or matmul mod multiply negative newaxis norm pad range rank real reciprocal
+        reduce_all reduce_any reduce_logsumexp reduce_max reduce_mean reduce_min reduce_prod reduce_sum
+        repeat reverse_sequence roll rsqrt scalar_mul sequence_mask size sort split squared_difference
+        strided_slice string subtract tan tensordot to_float to_int32 to_int64 truediv uint8 unstack
+        where""",
+    ),
+    *_within(
+        "tensorflow.nn",
+        """avg_pool avg_pool1d bias_add depth_to_space elu embedding_lookup gelu l2_normalize leaky_relu
+        log_softmax max_pool max_pool1d moments relu relu6 selu sigmoid silu softmax softplus softsign
+        space_to_depth swish tanh top_k""",
+    ),
+    *_within("tensorflow.image", "per_image_standardization resize resize_images rgb_to_grayscale"),
+}
+_PURE_MODULES = re.compile(
+    r"(keras\.(activations|ops(\.nn|\.numpy)?)|tensorflow\.(linalg|math|signal))\.[a-z]\w*"
+)
+_NOT_PURE = re.compile(r"\.(get|(de)?serialize|ctc_\w+)$")
+
+# A file does not record its imports, so a global means what it means in nearly all Keras code.
+_CUSTOMARY = {
+    **dict.fromkeys(("K", "k", "KB", "kb", "backend", "keras_backend"), "keras.backend"),
+    **dict.fromkeys(("tf", "tensorflow"), "tensorflow"),
+    **dict.fromkeys(("np", "numpy"), "numpy"),
+    **{module: f"keras.{module}" for module in ("activations", "layers", "ops")},
+    **{module: module for module in ("keras", "math")},
+    "tf_keras": "keras",
+}
+_OTHER_SPELLINGS = (
+    (r"^keras\.backend\.tf\.", "tensorflow."),
+    (r"^tensorflow(\.python|\.compat\.v[12])?\.keras\.", "keras."),
+    (r"^keras\.backend\.(?=(eye|ones|zeros)$)", "tensorflow."),  # Those of `K` make a variable.
+    (r"^keras\.backend\.(?=backend\.|ops\.|layers\.)", "keras."),  # After `import keras as K`.
+)
+
+ATTRIBUTES = frozenset(
+    "_keras_shape as_list dtype get_shape indices ndim ndims rank shape value values".split()
+)
+"""Those of a tensor, a shape or a size."""
+
+
+def library_path(name: Name, given: Mapping[str, Any]) -> str | None:
+    """Where a pure function or a constant lives, or None for an object of the user's."""
+    root, dot, rest = name.path.partition(".")
+    if root in given and not isinstance(given[root], ModuleType) and not rest:
+        return None
+    if root in _CUSTOMARY:
+        path = _CUSTOMARY[root] + dot + rest
+    else:
+        module = given.get(root)
+        path = module.__name__ + dot + rest if isinstance(module, ModuleType) else f"builtins.{name.path}"
+    for pattern, usual in _OTHER_SPELLINGS:
+        path = re.sub(pattern, usual, path)
+    plain = re.sub(r"^tensorflow\.compat\.v[12]\.", "tensorflow.", path)
+    if plain in _PURE or (_PURE_MODULES.fullmatch(plain) and not _NOT_PURE.search(plain)):
+        return path
+    if path.startswith("builtins."):
+        raise Unreadable(f"it uses the name {root!r}, which the file does not define")
+    raise Unreadable(f"it uses {name.path}, which is not among the pure functions that are read")
+
+
+def require_pure(formula: Formula, given: Mapping[str, Any]) -> None:
+    for leaf in formula.leaves():
+        if isinstance(leaf, Name):
+            library_path(leaf, given)
+    for step in formula.steps:
+        if step.kind == "attribute" and step.operands[0] not in ATTRIBUTES:
+            raise Unreadable(f"it uses the attribute {step.operands[0]!r}, which is not read")
