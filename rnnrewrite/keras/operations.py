@@ -1,8 +1,10 @@
 """Tensor operations as the layers that stand for them in a Keras 2 or Keras 3 config."""
 
+import re
 from typing import Any, NamedTuple
 
 from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras import catalog
 from rnnrewrite.keras.model import Call, Layer, Network, Tensor
 from rnnrewrite.keras.nest import Config, is_object, objects, substitute, without_tuples
 
@@ -18,32 +20,66 @@ class _Spelling(NamedTuple):
     """The arguments that both name alike, and that Keras 3 keeps in the config."""
 
 
-_REDUCTION = ("axis", "keepdims")
+def _alike(operands: tuple[str, ...], settings: tuple[str, ...], spellings: str) -> dict[str, _Spelling]:
+    """From entries of the form name=function:Kind."""
+    entries = (re.split("[=:]", entry) for entry in spellings.split())
+    return {name: _Spelling(function, operands, kind, settings) for name, function, kind in entries}
+
+
 _OPERATIONS = {
-    "add": _Spelling("math.add", ("y",), "Add"),
-    "and": _Spelling("math.logical_and", ("y",), "LogicalAnd"),
-    "any": _Spelling("math.reduce_any", (), "Any", _REDUCTION),
+    **_alike(
+        (),
+        (),
+        """abs=math.abs:Absolute ceil=math.ceil:Ceil convert=convert_to_tensor:ConvertToTensor
+        cos=math.cos:Cos elu=nn.elu:Elu erf=math.erf:Erf exp=math.exp:Exp floor=math.floor:Floor
+        is_finite=math.is_finite:Isfinite
+        log=math.log:Log log1p=math.log1p:Log1p negative=math.negative:Negative
+        not=math.logical_not:LogicalNot ones_like=ones_like:OnesLike relu=nn.relu:Relu
+        round=math.round:Round rsqrt=math.rsqrt:Rsqrt sigmoid=math.sigmoid:Sigmoid sign=math.sign:Sign
+        sin=math.sin:Sin softplus=math.softplus:Softplus sqrt=math.sqrt:Sqrt square=math.square:Square
+        stop_gradient=stop_gradient:StopGradient tanh=math.tanh:Tanh zeros_like=zeros_like:ZerosLike""",
+    ),
+    **_alike(
+        ("y",),
+        (),
+        """add=math.add:Add and=math.logical_and:LogicalAnd divide=math.truediv:TrueDivide
+        equal=math.equal:Equal greater=math.greater:Greater greater_equal=math.greater_equal:GreaterEqual
+        less=math.less:Less less_equal=math.less_equal:LessEqual maximum=math.maximum:Maximum
+        minimum=math.minimum:Minimum multiply=math.multiply:Multiply not_equal=math.not_equal:NotEqual
+        or=math.logical_or:LogicalOr power=math.pow:Power subtract=math.subtract:Subtract""",
+    ),
+    **_alike(
+        (),
+        ("axis", "keepdims"),
+        """all=math.reduce_all:All any=math.reduce_any:Any max=math.reduce_max:Max
+        mean=math.reduce_mean:Mean min=math.reduce_min:Min prod=math.reduce_prod:Prod
+        sum=math.reduce_sum:Sum""",
+    ),
+    **_alike(
+        (),
+        ("axis",),
+        """concatenate=concat:Concatenate cumsum=math.cumsum:Cumsum expand_dims=expand_dims:ExpandDims
+        flip=reverse:Flip squeeze=squeeze:Squeeze stack=stack:Stack""",
+    ),
     "cast": _Spelling("cast", (), "Cast", ("dtype",)),
-    "concatenate": _Spelling("concat", (), "Concatenate", ("axis",)),
-    "convert": _Spelling("convert_to_tensor", (), "ConvertToTensor"),
-    "cumsum": _Spelling("math.cumsum", (), "Cumsum", ("axis",)),
-    "divide": _Spelling("math.truediv", ("y",), "TrueDivide"),
-    "exp": _Spelling("math.exp", (), "Exp"),
-    "expand_dims": _Spelling("expand_dims", (), "ExpandDims", ("axis",)),
-    "flip": _Spelling("reverse", (), "Flip", ("axis",)),
-    "max": _Spelling("math.reduce_max", (), "Max", _REDUCTION),
-    "mean": _Spelling("math.reduce_mean", (), "Mean", _REDUCTION),
-    "multiply": _Spelling("math.multiply", ("y",), "Multiply"),
-    "not_equal": _Spelling("math.not_equal", ("y",), "NotEqual"),
-    "or": _Spelling("math.logical_or", ("y",), "LogicalOr"),
-    "relu": _Spelling("nn.relu", (), "Relu"),
-    "sigmoid": _Spelling("math.sigmoid", (), "Sigmoid"),
-    "squeeze": _Spelling("squeeze", (), "Squeeze", ("axis",)),
-    "subtract": _Spelling("math.subtract", ("y",), "Subtract"),
-    "sum": _Spelling("math.reduce_sum", (), "Sum", _REDUCTION),
-    "tanh": _Spelling("math.tanh", (), "Tanh"),
+    "matmul": _Spelling("linalg.matmul", ("b",), "Matmul"),
     "where": _Spelling("where", ("x", "y"), "Where"),
 }
+# The generations give these other defaults or results, so a call from a file is not translated by name.
+_ONLY_BUILT = {
+    "argmax": _Spelling("math.argmax", (), "Argmax"),
+    "argmin": _Spelling("math.argmin", (), "Argmin"),
+    "log_softmax": _Spelling("nn.log_softmax", (), "LogSoftmax"),
+    "one_hot": _Spelling("one_hot", (), "OneHot"),
+    "pad": _Spelling("pad", (), "Pad"),
+    "reshape": _Spelling("reshape", (), "Reshape"),
+    "softmax": _Spelling("nn.softmax", (), "Softmax"),
+    "take": _Spelling("gather", ("indices",), "Take"),
+    "tile": _Spelling("tile", (), "Tile"),
+    "transpose": _Spelling("transpose", (), "Transpose"),
+}
+_IN_KERAS_3 = {"depth": "num_classes", "multiples": "repeats", "paddings": "pad_width"}
+_IN_KERAS_3 |= {"perm": "axes", "shape": "newshape"}
 _OFF = [("sparse", False), ("ragged", False)]
 _ALIASES = {
     "__operators__.add": "math.add",
@@ -53,15 +89,28 @@ _ALIASES = {
 
 
 def operation(generation: int, name: str, layer_name: str, *operands: Any, **settings: Any) -> Call:
-    """A call that belongs to no network yet."""
-    spelling = _OPERATIONS[name]
+    """A call that belongs to no network yet. Its settings have TensorFlow's names."""
+    if name == "slice":
+        return _slicing(generation, layer_name, *operands)
+    spelling = _OPERATIONS.get(name) or _ONLY_BUILT[name]
     if generation == 3:
+        settings = {_IN_KERAS_3.get(key, key): value for key, value in settings.items()}
         return Call(Layer(spelling.kind, {"name": layer_name, **settings}, "operation"), [*operands])
     if name == "flip" and isinstance(settings.get("axis"), int):
         settings["axis"] = [settings["axis"]]
     config = {"name": layer_name, "trainable": True, "function": spelling.function}
     kwargs = dict(zip(spelling.operands, operands[1:])) | settings
     return Call(Layer("TFOpLambda", config, "operation"), [operands[0]], kwargs)
+
+
+def _slicing(generation: int, layer_name: str, tensor: Tensor, key: list[slice | int | None]) -> Call:
+    bounds = [
+        {"start": at.start, "stop": at.stop, "step": at.step} if isinstance(at, slice) else at for at in key
+    ]
+    if generation == 3:
+        return Call(Layer("GetItem", {"name": layer_name}, "operation"), [tensor, _keras_3_key(bounds)])
+    config = {"name": layer_name, "trainable": True, "function": "__operators__.getitem"}
+    return Call(Layer("SlicingOpLambda", config, "operation"), [tensor], {"slice_spec": bounds})
 
 
 class Builder:
@@ -78,6 +127,8 @@ class Builder:
 def translate_operation(call: Call, generation: int) -> Call:
     """The same operation as the other generation spells it."""
     layer = call.layer
+    if (layer.kind in catalog.KERAS_2_OPERATIONS) == (generation == 2):
+        return call
     function = layer.config.get("function", "")
     kwargs = {key: value for key, value in without_tuples(call.kwargs).items() if key != "name"}
     if generation == 3 and function == "__operators__.getitem" and kwargs.keys() == {"slice_spec"}:

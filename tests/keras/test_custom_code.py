@@ -1,4 +1,5 @@
 import runpy
+from contextlib import nullcontext
 
 import keras
 import pytest
@@ -6,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 import rnnrewrite
-from rnnrewrite.keras.code.trust import embedded_code
+from rnnrewrite.keras.code.installed import permitted_objects
 from rnnrewrite.keras.model import Release
 from rnnrewrite.keras.passes import cells
 from rnnrewrite.keras.write.saving import write
@@ -62,7 +63,8 @@ def with_custom_layer(k, folder):
 @both_generations
 def test_a_custom_layer_passes_through_without_its_code(k, tmp_path):
     model, source, _, classes = with_custom_layer(k, tmp_path)
-    result = rnnrewrite.convert(source, tmp_path / f"out{SUFFIX[k]}", verify="require")
+    result = rnnrewrite.convert(source, tmp_path / f"out{SUFFIX[k]}")
+    assert result.verification.status == "unverified"
     assert any("copied unopened" in warning for warning in result.warnings)
     assert_same(answers(stock(result.output, custom_objects=classes), TOKENS), answers(model, TOKENS))
     with pytest.raises(rnnrewrite.RefusedError, match=rf"code written for Keras.*Convert it to \{SUFFIX[k]}"):
@@ -109,8 +111,8 @@ def test_embedded_bytecode_runs_only_on_trust(k, tmp_path):
     source, expected = saved(model, tmp_path), answers(model, FRAMES)
     witness.unlink()
 
-    rnnrewrite.convert(source, tmp_path / f"out{SUFFIX[k]}", verify="require")
-    with pytest.raises(rnnrewrite.RefusedError, match=r"bytecode.*--trust"):
+    rnnrewrite.convert(source, tmp_path / f"out{SUFFIX[k]}")
+    with pytest.raises(rnnrewrite.RefusedError, match=r"'open'.*--trust"):
         rnnrewrite.convert(source, tmp_path / "graph")
     assert not witness.exists()
 
@@ -137,4 +139,6 @@ def test_embedded_bytecode_runs_only_on_trust(k, tmp_path):
 )
 def test_what_reaches_outside_the_model_needs_trust(entry, needs_trust):
     config = {"class_name": "Sequential", "config": {"layers": [entry]}}
-    assert any(embedded_code(config, provided={"mine"})) == needs_trust
+    options = ReadOptions(custom_objects={"mine": abs})
+    with pytest.raises(rnnrewrite.RefusedError, match="pass") if needs_trust else nullcontext():
+        permitted_objects(tf_keras, config, options)

@@ -1,22 +1,26 @@
 """The installed Keras of either generation, with the user's classes and without the host's settings."""
 
 import importlib
-import importlib.util
+import json
 import os
-import sys
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.libraries import recognise
+from rnnrewrite.keras.code.needs import all_at_once, class_names, needs_of
 from rnnrewrite.keras.code.trust import embedded_code
+from rnnrewrite.keras.code.user_code import given_objects, library_as_imported
+from rnnrewrite.keras.model import Release
 from rnnrewrite.keras.nest import Config, objects
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.training import generic_loops
+
+_ESCAPES = re.compile("\x1b\\[[0-9;]*m")
 
 
 def import_keras(generation: int) -> Any:
@@ -38,9 +42,11 @@ def import_keras(generation: int) -> Any:
 
 @contextmanager
 def neutral_keras(generation: int) -> Iterator[Any]:
-    """Keras as it is on a host with no GPU and no keras.json."""
+    """Keras as it is on a host with no GPU and no keras.json, and with its Lambda layers read, not run."""
     keras = import_keras(generation)
     import tensorflow as tf
+
+    from rnnrewrite.keras.code.lambda_layers import reading_lambdas
 
     with ExitStack() as stack:
         for setting, value in (
@@ -52,45 +58,47 @@ def neutral_keras(generation: int) -> Iterator[Any]:
             stack.callback(setter, getattr(keras.backend, setting)())
             setter(value)
         stack.enter_context(generic_loops(keras))
+        stack.enter_context(reading_lambdas(keras, Release.parse(keras.__version__)))
         stack.enter_context(tf.device("/CPU:0"))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         yield keras
 
 
+def users_objects(writer: Release, options: ReadOptions) -> dict[str, Any]:
+    """What `--custom-objects` gives. Without it, no Keras is imported."""
+    if not options.custom_objects:
+        return {}
+    from rnnrewrite.keras.code.writers_api import writers_api
+
+    with neutral_keras(writer.generation) as keras, writers_api(keras, writer):
+        return given_objects(keras, options)
+
+
 def permitted_objects(keras: Any, config: Config, options: ReadOptions) -> dict[str, Any]:
-    """The user's classes and functions. Refuses a config that needs more trust than was given."""
-    given = options.custom_objects or {}
-    if isinstance(given, str):
-        members = vars(_import_definitions(given)).items()
-        given = {name: value for name, value in members if not name.startswith("__")}
-    provided = {**keras.utils.get_custom_objects(), **given}
+    """The custom objects to build a config with in `neutral_keras`. Refuses it for lack of code or trust."""
+    from rnnrewrite.keras.code.lambda_layers import GIVEN
+
+    given = given_objects(keras, options)
+    if needs := list(needs_of(config, given, dir(keras.layers), trust=options.trust)):
+        raise RefusedError(all_at_once(needs))
+    provided = dict(given)
     for entry in objects(config):
-        if catalog.is_namesake(entry) and entry["class_name"] not in provided:
-            raise RefusedError(f"its class {entry['class_name']} is not Keras's own: pass --custom-objects")
-    if not options.trust and (reason := next(embedded_code(config, provided), None)):
+        names = [] if catalog.is_builtin(entry) else class_names(entry)
+        if own := next((given[name] for name in names if name in given), None):
+            provided |= dict.fromkeys(names, own)
+    if not options.trust and (reason := next(embedded_code(config, provided.keys() | _known(config)), None)):
         remedy = "--trust if you trust the file" if "bytecode" in reason else "--custom-objects, or --trust"
         raise RefusedError(f"{reason}: pass {remedy}")
-    if "tf_keras" in keras.__name__:  # The usual names that a Lambda's bytecode looks up.
-        provided = {"tf": sys.modules["tensorflow"], "K": keras.backend, **provided}
-    return provided
+    if options.trust:  # The usual names that a Lambda's bytecode looks up.
+        aliases = {name: library_as_imported(name, keras) for name in ("keras", "tensorflow")}
+        provided = aliases | {"tf": aliases["tensorflow"], "K": aliases["keras"].backend} | provided
+    return provided | {GIVEN: given}
 
 
-def _import_definitions(source: str) -> ModuleType:
-    try:
-        if not source.endswith(".py"):
-            return importlib.import_module(source)
-        path = Path(source).resolve(strict=True)
-        name = f"rnnrewrite_custom_objects_{path.stem}"
-        if getattr(sys.modules.get(name), "__file__", None) != str(path):
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec and spec.loader
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            sys.modules[name] = module
-        return sys.modules[name]
-    except Exception as error:
-        raise InputError(f"cannot import the custom objects {source!r}: {brief(error)}") from error
+def _known(config: Config) -> set[str]:
+    entries = (entry for entry in objects(config) if isinstance(entry["config"], dict))
+    return {entry["class_name"] for entry in entries if recognise(entry["class_name"], entry["config"])}
 
 
 @contextmanager
@@ -101,12 +109,9 @@ def explained(keras: Any, action: str) -> Iterator[None]:
     except RnnRewriteError:
         raise
     except Exception as error:
-        cause = brief(Exception(str(error).rpartition("Exception encountered: ")[2]), 240)
+        cause = brief(Exception(_ESCAPES.sub("", str(error)).rpartition("Exception encountered: ")[2]), 300)
         if cause.startswith(("Unknown ", "Could not locate", "Could not deserialize", "Could not interpret")):
-            library = "tf_keras" if "tf_keras" in keras.__name__ else "keras"
-            cause = (
-                f"{cause.split('. ')[0]}. Pass its definition, written for {library}, with --custom-objects"
-            )
+            cause = f"{cause.split('. ')[0]}. Pass its definition with --custom-objects"
         if "marshal data" in cause or "EOF read" in cause:
             cause = "a Lambda's bytecode is for another version of Python"
         raise RefusedError(f"Keras {keras.__version__} cannot {action}: {cause}") from error
@@ -115,7 +120,10 @@ def explained(keras: Any, action: str) -> Iterator[None]:
 def from_config(keras: Any, config: Config, provided: dict[str, Any], options: ReadOptions) -> Any:
     """Builds a model without weights. `config` must have passed `permitted_objects`."""
     if "tf_keras" in keras.__name__ and "module" not in config:
-        return keras.models.model_from_config(config, provided)
+        from tf_keras.src.saving.serialization_lib import SafeModeScope
+
+        with SafeModeScope(not options.trust):  # Only the JSON decoder restores tuples and ellipses.
+            return keras.models.model_from_json(json.dumps(config), provided)
     with keras.utils.custom_object_scope(provided):
         config = {key: value for key, value in config.items() if key != "compile_config"}
         return keras.saving.deserialize_keras_object(config, provided, safe_mode=not options.trust)

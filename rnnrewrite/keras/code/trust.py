@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Container, Iterator
+from typing import Any
 
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.nest import Config, objects
+from rnnrewrite.keras.nest import Config, is_object, objects, substitute
 
 _WRAPS_OTHER_CODE = ("FlaxLayer", "JaxLayer", "TFSMLayer", "TorchModuleWrapper")
 _MODEL_MODULES = re.compile(
@@ -19,11 +20,24 @@ _IMPURE_OPS = re.compile("File|PyFunc|Save|Restore|Print|Dataset|Summary|Reader|
 
 
 def embedded_code(config: Config, provided: Container[str]) -> Iterator[str]:
-    """Describes each such place. What the user has `provided` by name is not the file's code."""
-    for entry in objects({key: value for key, value in config.items() if key != "compile_config"}):
+    """Describes each such place. What the user has `provided` by name is not the file's code.
+
+    The functions of a Lambda layer are judged by `needs.py`, since most can be read.
+    """
+    model = {key: value for key, value in config.items() if key != "compile_config"}
+    for entry in objects(substitute(model, _is_lambda, _without_functions)):
         if reason := _risk(entry, provided):
             name = entry["config"].get("name") if isinstance(entry["config"], dict) else None
             yield f"layer {name!r} {reason}" if name else f"it {reason}"
+
+
+def _is_lambda(value: Any) -> bool:
+    return is_object(value) and value["class_name"] == "Lambda" and catalog.is_builtin(value)
+
+
+def _without_functions(entry: Config) -> Config:
+    functions = ("function", "mask", "output_shape")
+    return entry | {"config": {key: value for key, value in entry["config"].items() if key not in functions}}
 
 
 def _risk(entry: Config, provided: Container[str]) -> str | None:
@@ -31,18 +45,8 @@ def _risk(entry: Config, provided: Container[str]) -> str | None:
     config = entry["config"] if isinstance(entry["config"], dict) else {}
     name = entry["config"] if kind == "function" else kind
     function = config.get("function")
-    if kind == "__lambda__" or "lambda" in (
-        config.get(f"{k}_type") for k in ("function", "output_shape", "mask")
-    ):
+    if kind == "__lambda__":
         return "holds Python bytecode"
-    if kind == "Lambda":
-        for key in ("function", "output_shape", "mask"):
-            target = config.get(key)
-            target = target.get("config") if isinstance(target, dict) else target
-            if key == "function" and not isinstance(target, str):
-                return "holds Python bytecode"
-            if isinstance(target, str) and target not in provided:
-                return f"calls the function {target!r} of the file's choosing"
     if kind in _WRAPS_OTHER_CODE:
         return "loads code of its own"
     if kind in ("TFOpLambda", "SlicingOpLambda") and not _PURE_FUNCTIONS.match(str(function)):

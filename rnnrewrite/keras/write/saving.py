@@ -1,20 +1,22 @@
 """Writes a model as a `.keras` archive for Keras 3, or as HDF5 for Keras 2."""
 
-from importlib.metadata import version
+import copy
 from pathlib import Path
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras.model import Container, KerasModel, Release, Training
-from rnnrewrite.keras.passes.dialect import (
-    too_new_for_tensorflow_2_10,
-)
+from rnnrewrite.keras.code import subclassed
+from rnnrewrite.keras.code.installed import explained, neutral_keras, permitted_objects, users_objects
+from rnnrewrite.keras.code.libraries import give_libraries_stand_ins, known_as
+from rnnrewrite.keras.code.needs import readings
+from rnnrewrite.keras.code.stand_ins.of_functions import give_functions_stand_ins
+from rnnrewrite.keras.model import Container, KerasModel, Training
+from rnnrewrite.keras.passes.dialect import too_new_for_tensorflow_2_10
 from rnnrewrite.keras.passes.restating import restated
 from rnnrewrite.keras.passes.short_masks import pad_short_masks
 from rnnrewrite.keras.write.config import emit
-from rnnrewrite.keras.write.containers import gather_archive, gather_hdf5, write_archive, write_hdf5
+from rnnrewrite.keras.write.storing import save as save
+from rnnrewrite.keras.write.storing import stamp
 from rnnrewrite.options import Format, ReadOptions
-
-OLDEST_KERAS_2 = "2.10.0"
 
 
 def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -> list[str]:
@@ -24,7 +26,7 @@ def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -
     generation = 3 if format is Format.KERAS else 2
     container: Container = "archive" if format is Format.KERAS else "hdf5"
     try:
-        result = restated(model, generation)
+        result = restated(_with_stand_ins(model, generation, options), generation)
         if generation == 2:
             pad_short_masks(result)
         renamed = dict(zip(model.output_names, result.network.output_names()))
@@ -35,39 +37,34 @@ def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -
             _prove_loadable(result, path, container, training, options)
     except RefusedError as error:
         native = Format.KERAS if model.release.generation == 3 else Format.H5
-        others = "a SavedModel or .onnx" if native is format else f"{native.suffix}, a SavedModel or .onnx"
+        is_other_way = native is not format and not subclassed.is_wrapped(model)
+        others = f"{native.suffix}, " * is_other_way + "a SavedModel or .onnx"
         raise RefusedError(
             f"{model.path} cannot become {format.suffix}: {error}. Convert it to {others}"
         ) from error
     return result.notes + _cautions(result, format)
 
 
-def stamp(generation: int) -> Release:
-    """The release that a written file claims to be from."""
-    return Release.parse(version("keras") if generation == 3 else OLDEST_KERAS_2)
-
-
-def save(model: KerasModel, path: Path, container: Container, training: Training | None = None) -> None:
-    config = emit(model.root, model.release.generation, container)
-    config.pop("compile_config", None)
-    if container == "hdf5":
-        settings, state = (training.settings, training.state) if training else (None, [])
-        write_hdf5(path, str(model.release), config, gather_hdf5(model), settings, state)
-        return
-    contents = gather_archive(model)
-    if training:
-        config["compile_config"] = training.settings
-        for weight in training.state:
-            contents.variables.setdefault(str(weight.folder), []).append(weight.value)
-    write_archive(path, str(model.release), config, contents)
+def _with_stand_ins(model: KerasModel, generation: int, options: ReadOptions) -> KerasModel:
+    """A copy in which as little as possible is left to code."""
+    if subclassed.is_wrapped(model):
+        raise RefusedError("it is a subclassed model, whose layers exist only in its code")
+    model.load_weights()
+    model = copy.deepcopy(model)
+    given = users_objects(model.release, options)
+    give_functions_stand_ins(model, generation, given, options)
+    give_libraries_stand_ins(model, generation, given)
+    if model.training and any(layer.stand_in and known_as(layer) for layer in model.layers()):
+        model.training = None
+        model.notes.append("the compile settings were dropped, along with the library that they may need")
+    model.notes += readings(model, given, only_replaced=True)
+    return model
 
 
 def _prove_loadable(
     model: KerasModel, path: Path, container: Container, training: Training | None, options: ReadOptions
 ) -> None:
     """Only Keras knows every setting that it accepts. Compile settings that it refuses are left out."""
-    from rnnrewrite.keras.code.installed import explained, neutral_keras, permitted_objects
-
     with neutral_keras(model.release.generation) as keras:
         permitted_objects(keras, emit(model.root, model.release.generation, container), options)
         try:

@@ -1,0 +1,77 @@
+"""Finds the shape and dtype of a tensor that is to become an input. Most files record neither."""
+
+import copy
+from contextlib import suppress
+
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras, permitted_objects
+from rnnrewrite.keras.code.lambdas import declared_shape
+from rnnrewrite.keras.cutting import Spec, keep_needed
+from rnnrewrite.keras.model import KerasModel, Layer, Tensor, tensors_in
+from rnnrewrite.keras.nest import without_tuples
+from rnnrewrite.keras.ranks import spatial_rank
+from rnnrewrite.keras.write.config import emit
+from rnnrewrite.options import ReadOptions
+
+_KEEP_SHAPE = (catalog.KEEPS_MASK - {"Dense"}) | {"Identity", "Masking", "Normalization", "Rescaling"}
+
+
+def spec_of(model: KerasModel, options: ReadOptions, tensor: Tensor) -> Spec:
+    """From the file, or else from the layers before it if they can be built, or else from those after it."""
+    if recorded := tensor.call.specs.get(tensor.position):
+        return list(recorded["shape"]), recorded["dtype"]
+    with suppress(RefusedError):
+        return _as_built(model, options, tensor)
+    layer = tensor.call.layer
+    expected = _as_expected(model, tensor)
+    if declared := layer.is_a("Lambda") and declared_shape(layer.config):
+        return [None, *declared], expected[1] if expected else "float32"
+    if not expected:
+        raise RefusedError(f"nothing tells the shape of the output of {layer.name!r}: cut at a later layer")
+    return expected
+
+
+def _as_built(model: KerasModel, options: ReadOptions, tensor: Tensor) -> Spec:
+    from rnnrewrite.keras.code.writers_api import writers_api
+
+    front, end = copy.deepcopy((model, tensor))
+    front.network.outputs = end
+    keep_needed(front.network)
+    config = emit(front.root, model.release.generation, model.container)
+    with neutral_keras(model.release.generation) as keras, writers_api(keras, model.release):
+        provided = permitted_objects(keras, config, options)
+        with explained(keras, "build it"):
+            (output,) = from_config(keras, config, provided, options).outputs
+    return list(output.shape), getattr(output.dtype, "name", output.dtype)
+
+
+def _as_expected(model: KerasModel, tensor: Tensor) -> Spec | None:
+    same_shape = {tensor}
+    for call in model.network.calls:
+        if same_shape.isdisjoint(tensors_in(call.args)[:1]):
+            continue
+        if spec := _expected_by(call.layer):
+            return spec
+        if call.layer.is_a(*_KEEP_SHAPE):
+            same_shape.add(Tensor(call))
+    return None
+
+
+def _expected_by(layer: Layer) -> Spec | None:
+    inner = next(layer.unwrapped())
+    dtype = "int32" if inner.is_a("Embedding") else "float32"
+    recorded = without_tuples((layer.envelope.get("build_config") or {}).get("input_shape"))
+    if recorded and all(isinstance(size, int | None) for size in recorded):
+        return recorded, dtype
+    outer: list[int | None] = [None] * (1 + layer.is_a("TimeDistributed"))
+    if inner.is_a("Embedding"):
+        return [*outer, None], dtype
+    if inner.is_a(*catalog.RECURRENT) and inner.weights:
+        return [*outer, None, len(inner.weights[0].value)], dtype
+    if inner.is_a("Dense") and layer.parts:
+        return [*outer, len(inner.weights[0].value)], dtype
+    if inner.is_a("Conv1D", "Conv2D", "Conv3D") and inner.config["data_format"] == "channels_last":
+        channels = inner.weights[0].value.shape[-2] * inner.config.get("groups", 1)
+        return [*outer, *[None] * spatial_rank(inner), channels], dtype
+    return None

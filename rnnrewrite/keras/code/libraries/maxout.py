@@ -1,0 +1,22 @@
+"""The `MaxoutDense` that Keras had up to 2.2: the largest of several dense layers' answers."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from rnnrewrite.keras.code.libraries.weights import named
+from rnnrewrite.keras.code.stand_ins.sketch import Sketch
+from rnnrewrite.keras.model import Layer, Network, StandIn
+
+
+def stand_in(layer: Layer, sketch: Callable[[], Sketch]) -> StandIn:
+    pieces, units = layer.config["nb_feature"], layer.config["output_dim"]
+    bias = (pieces, units) if layer.config.get("bias", True) else None
+    weights = named(layer, layer.weights, {"W": (pieces, None, units), "b": bias})
+
+    def network(masks: int) -> Network:
+        add, kernels = sketch(), weights["W"]
+        x = add.input([None, kernels.shape[1]], kernels.dtype.name)
+        answers = [add.dense("dense", x, *piece) for piece in zip(*weights.values())]
+        return add.finish([reduce(partial(add, "maximum"), answers)])
+
+    return StandIn(network, stepwise=True)

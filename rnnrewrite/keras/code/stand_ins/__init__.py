@@ -1,0 +1,1 @@
+"""Replaces layers that are made of code by stock layers and operations that compute the same."""

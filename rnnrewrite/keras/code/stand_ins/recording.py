@@ -1,0 +1,73 @@
+"""Records what reaches some layers of a model, so that each can be traced alone."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from rnnrewrite.keras.code import lambdas
+from rnnrewrite.keras.code.installed import explained
+from rnnrewrite.keras.code.lambdas import Given
+from rnnrewrite.keras.model import KerasModel, Layer
+from rnnrewrite.keras.write.building import built_model, serving_function
+from rnnrewrite.options import ReadOptions
+
+Recording = tuple[Callable[..., Any], list[Any]]
+"""One call of a layer as a function of its tensors alone, and their specs."""
+
+
+@contextmanager
+def recorded(
+    model: KerasModel, layers: list[Layer], given: Given, options: ReadOptions
+) -> Iterator[dict[Layer, list[Recording]]]:
+    """Traces the whole model, since no file says what reaches a layer. Replay the calls within the block."""
+    trial, twins = copy.deepcopy((model, layers))
+    by_name: dict[str, Layer] = {}
+    objects = dict(given)
+    for layer, twin in dict(zip(layers, twins)).items():  # Names are unique only within one network.
+        twin.config["name"] = f"{layer.name}.{len(by_name)}"
+        by_name[twin.name] = layer
+        if lambdas.is_users_own(own := given.get(lambdas.identifier(layer.name))):
+            objects[lambdas.identifier(twin.name)] = own
+    recordings: dict[Layer, list[Recording]] = {layer: [] for layer in layers}
+    with built_model(trial, replace(options, custom_objects=objects)) as (keras, built):
+        for each in _parts_of(built):
+            if original := by_name.get(each.name):
+                vars(each)["call"] = _recording(each.call, original, recordings[original])
+        with explained(keras, "trace it"):
+            serving_function(built, trial).get_concrete_function()
+        yield recordings
+
+
+def _parts_of(built: Any) -> list[Any]:
+    """Keras 3 does not count operations among the layers."""
+    layers = list(built._flatten_layers())
+    return list(
+        dict.fromkeys([*layers, *(op for layer in layers for op in getattr(layer, "operations", ()))])
+    )
+
+
+def _recording(call: Callable[..., Any], layer: Layer, log: list[Recording]) -> Callable[..., Any]:
+    ignores_mask = layer.is_a("Lambda") and not lambdas.takes_mask(layer)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def record(*args: Any, **kwargs: Any) -> Any:
+        structure = [args, {} if ignores_mask else kwargs]
+        leaves = tf.nest.flatten(structure)
+        places = [
+            at for at, leaf in enumerate(leaves) if tf.is_symbolic_tensor(leaf) and leaf.op.type != "Const"
+        ]
+        constants = [tf.get_static_value(leaf) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+
+        def alone(*tensors: Any) -> Any:
+            filled = [dict(zip(places, tensors)).get(at, constant) for at, constant in enumerate(constants)]
+            positional, keywords = tf.nest.pack_sequence_as(structure, filled)
+            return call(*positional, **keywords)
+
+        log.append((alone, [tf.TensorSpec(leaves[at].shape, leaves[at].dtype) for at in places]))
+        return call(*args, **kwargs)
+
+    return record

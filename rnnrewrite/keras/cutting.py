@@ -1,0 +1,197 @@
+"""Cuts a model at the layers that the user names. What lies outside is dropped before anything is built."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from difflib import get_close_matches
+from shlex import quote
+
+from rnnrewrite.errors import InputError
+from rnnrewrite.keras import catalog
+from rnnrewrite.keras.masks import MaskFlow
+from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Tensor, shape_key, tensors_in
+from rnnrewrite.keras.nesting import inline
+from rnnrewrite.keras.storage import slots_of
+
+Spec = tuple[list[int | None], str]
+"""A tensor's shape and dtype."""
+
+
+def cut(
+    model: KerasModel, inputs: Sequence[str], outputs: Sequence[str], spec_of: Callable[[Tensor], Spec]
+) -> bool:
+    """A layer's name means its output, and NAME:1 its second. Returns whether anything changed."""
+    model.load_weights()
+    network = model.network
+    for name in (*inputs, *outputs):
+        _bring_to_top(network, name)
+    before = set(network.calls), tensors_in([network.inputs, network.outputs])
+    starts = {_only(network, name): name for name in inputs}
+    ends = list(dict.fromkeys(tensor for name in outputs for tensor in _tensors(network, name)))
+    specs = {tensor: spec_of(tensor) for tensor in starts if tensor.call.inputs}
+    _warn_of_lost_masks(model, specs)
+    if ends:
+        network.outputs = ends if len(ends) > 1 else ends[0]
+    moved = {tensor: _new_input(model, tensor, spec) for tensor, spec in specs.items()}
+    network.redirect(moved)
+    keep_needed(network, [moved.get(tensor, tensor) for tensor in starts])
+    for tensor, new in moved.items():  # The name is free, now that the layer has gone.
+        new.call.layer.config["name"] = network.free_name(starts[tensor].replace(":", "_"))
+    if unused := [
+        name for tensor, name in starts.items() if moved.get(tensor, tensor).call not in network.calls
+    ]:
+        raise InputError(f"no output depends on {unused[0]!r}, which --inputs names")
+    if any(not tensor.call.inputs for tensor in tensors_in(network.outputs)):
+        raise InputError("the cut leaves no layer between an input and an output")
+    if before == (set(network.calls), tensors_in([network.inputs, network.outputs])):
+        return False
+    model.name_ends()
+    model.training = None  # Its losses and its optimizer's state are about the whole.
+    return True
+
+
+def keep_needed(network: Network, first: Sequence[Tensor] = ()) -> None:
+    """Drops the calls and inputs that no output depends on. The inputs in `first` come before the others."""
+    needed = _upstream(network, (tensor.call for tensor in tensors_in(network.outputs)))
+    network.calls = [call for call in network.calls if call in needed]
+    network.listed = network.layers
+    inputs = [
+        tensor for tensor in dict.fromkeys([*first, *tensors_in(network.inputs)]) if tensor.call in needed
+    ]
+    if inputs != tensors_in(network.inputs):
+        network.inputs = inputs if len(inputs) > 1 else inputs[0]
+
+
+def unused_inputs(network: Network) -> list[str]:
+    needed = _upstream(network, (tensor.call for tensor in tensors_in(network.outputs)))
+    return [tensor.call.layer.name for tensor in tensors_in(network.inputs) if tensor.call not in needed]
+
+
+def cutting_flags(model: KerasModel, unwanted: Collection[Layer]) -> str | None:
+    """The flags that leave these layers out, if no stock layer that has learnt goes with them."""
+    network = model.network
+    heads: set[Call] = set()
+    fronts: set[Call] = set()
+    for call in network.calls:
+        if call not in heads and any(layer in unwanted for layer in call.layer.walk()):
+            after, before = _downstream(network, call), _upstream(network, [call])
+            if not any(map(_learns, after)):
+                heads |= after
+            elif not any(map(_learns, before - {call})) and not _recurs(call):
+                fronts |= before
+            else:
+                return None
+    kept = [call for call in network.calls if call not in heads | fronts]
+    learnt = {call for call in kept if _learns(call)}
+    for call in kept:
+        learnt |= {call} if any(tensor.call in learnt for tensor in call.inputs) else set()
+    edge = [
+        *tensors_in(network.outputs),
+        *(t for call in network.calls if call in heads for t in call.inputs),
+    ]
+    outputs = [tensor for tensor in edge if tensor.call in learnt]
+    needed = _upstream(network, (tensor.call for tensor in outputs))
+    read = (tensor for call in kept if call in needed for tensor in call.inputs)
+    inputs = [tensor for tensor in read if tensor.call in fronts and tensor.call.inputs]
+    flags = {"--inputs": inputs, "--outputs": outputs if heads else []}
+    spelled = [f"{flag} {quote(_names(tensors))}" for flag, tensors in flags.items() if tensors]
+    return " ".join(spelled) if outputs and spelled else None
+
+
+def _names(tensors: list[Tensor]) -> str:
+    return ",".join(
+        dict.fromkeys(t.call.layer.name + (f":{t.position}" if t.position else "") for t in tensors)
+    )
+
+
+def _learns(call: Call) -> bool:
+    return any(slots_of(layer) for layer in call.layer.walk() if not layer.is_a("Normalization"))
+
+
+def _recurs(call: Call) -> bool:
+    return any(layer.is_a(*catalog.RECURRENT) for layer in call.layer.walk())
+
+
+def _upstream(network: Network, calls: Iterable[Call]) -> set[Call]:
+    found = set(calls)
+    for call in reversed(network.calls):
+        if call in found:
+            found.update(tensor.call for tensor in call.inputs)
+    return found
+
+
+def _downstream(network: Network, start: Call) -> set[Call]:
+    found = {start}
+    for call in network.calls:
+        if any(tensor.call in found for tensor in call.inputs):
+            found.add(call)
+    return found
+
+
+def _split(network: Network, name: str) -> tuple[str, int]:
+    layer, _, position = name.rpartition(":")
+    is_whole = any(each.name == name for each in network.layers) or not (layer and position.isdecimal())
+    return (name, 0) if is_whole else (layer, int(position))
+
+
+def _bring_to_top(network: Network, name: str) -> None:
+    """Unpacks the nested models around a layer."""
+    wanted, _ = _split(network, name)
+    while not any(layer.name == wanted for layer in network.layers):
+        nested = (call for call in network.calls if call.layer.network and not tensors_in(call.kwargs))
+        holders = [call for call in nested if any(layer.name == wanted for layer in call.layer.walk())]
+        if not holders:
+            return
+        for call in holders:
+            inline(network, call)
+
+
+def _tensors(network: Network, name: str) -> list[Tensor]:
+    """One for each call of the layer."""
+    wanted, position = _split(network, name)
+    if calls := [call for call in network.calls if call.layer.name == wanted]:
+        if position >= _output_count(network, calls[0]):
+            raise InputError(f"layer {wanted!r} has no output {position}: they count from 0")
+        return [Tensor(call, position) for call in calls]
+    if isinstance(network.outputs, dict) and name in network.outputs:
+        return tensors_in(network.outputs[name])
+    names = [layer.name for layer in network.layers]
+    likely = get_close_matches(wanted, names) or names[-5:]
+    raise InputError(f"it has no layer {wanted!r} to cut at. It has {', '.join(map(repr, likely))}")
+
+
+def _output_count(network: Network, call: Call) -> int:
+    """As far as the file tells."""
+    layer = call.layer
+    used = tensors_in([network.outputs, [each.inputs for each in network.calls]])
+    known = [1, *(tensor.position + 1 for tensor in used if tensor.call is call)]
+    if layer.network:
+        known.append(len(tensors_in(layer.network.outputs)))
+    if all(inner.config.get("return_state") for inner in layer.unwrapped()):
+        known.append(1 + sum(2 if "LSTM" in inner.kind else 1 for inner in layer.unwrapped()))
+    return max(known)
+
+
+def _only(network: Network, name: str) -> Tensor:
+    first, *others = _tensors(network, name)
+    if others:
+        raise InputError(f"layer {name!r} is called {1 + len(others)} times, so it cannot become one input")
+    return first
+
+
+def _new_input(model: KerasModel, tensor: Tensor, spec: Spec) -> Tensor:
+    config = {"name": "", shape_key(model.release.generation): spec[0], "dtype": spec[1], "sparse": False}
+    model.network.calls.insert(
+        0, Call(Layer("InputLayer", config), specs={0: {"shape": spec[0], "dtype": spec[1]}})
+    )
+    return Tensor(model.network.calls[0])
+
+
+def _warn_of_lost_masks(model: KerasModel, tensors: Collection[Tensor]) -> None:
+    flow = MaskFlow(model.network, model.release)
+    for call in model.network.calls:
+        flow.visit(call)
+    for tensor in tensors:
+        if flow.of(tensor):
+            model.notes.append(
+                f"a mask travelled with the output of {tensor.call.layer.name!r}, and an input carries none: "
+                "feed the cut model sequences without padding"
+            )

@@ -1,0 +1,94 @@
+"""Has the installed Keras of a model's own generation build it, with the code that it needs."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from rnnrewrite.errors import RefusedError
+from rnnrewrite.keras import writers
+from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras, permitted_objects
+from rnnrewrite.keras.code.libraries import give_libraries_stand_ins, known_as
+from rnnrewrite.keras.code.needs import all_at_once, missing_code
+from rnnrewrite.keras.code.user_code import given_objects
+from rnnrewrite.keras.code.writers_api import writers_api
+from rnnrewrite.keras.model import KerasModel
+from rnnrewrite.keras.passes.restating import restated
+from rnnrewrite.keras.write.config import emit
+from rnnrewrite.keras.write.storing import save, stamp
+from rnnrewrite.options import ReadOptions
+from rnnrewrite.patching import patched, pinned
+
+
+@contextmanager
+def built_model(model: KerasModel, options: ReadOptions) -> Iterator[tuple[Any, Any]]:
+    """Yields Keras and the model with its weights. Trace it within the block."""
+    writer, generation = model.release, model.release.generation
+    with neutral_keras(generation) as keras, writers_api(keras, writer), ExitStack() as stack:
+        given = given_objects(keras, options)
+        if needs := missing_code(model, given, dir(keras.layers), trust=options.trust):
+            raise RefusedError(all_at_once(needs))
+        model.load_weights()
+        ready = copy.deepcopy(model)
+        give_libraries_stand_ins(ready, generation, given)
+        ready = restated(ready, generation)
+        ready.release = stamp(generation)
+        if generation == 3:
+            stack.enter_context(patched(keras.layers.TimeDistributed, "call", _time_into_batch))
+        if generation == 3 and writer not in writers.WRAPPERS_DROP_MASKS:  # No pass reaches into users' code.
+            for layer in (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed):
+                stack.enter_context(patched(layer, "supports_masking", pinned("supports_masking", True)))
+        yield keras, _build(keras, ready, options)
+
+
+def _build(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
+    """Goes through the kind of file that the weights came in, since custom layers fit no other."""
+    config = emit(model.root, model.release.generation, model.container)
+    provided = permitted_objects(keras, config, options)
+    for layer in model.layers():
+        if layer.kind not in provided and (known := known_as(layer)):
+            provided[layer.kind] = known.definition.define(keras)
+    with TemporaryDirectory() as scratch, explained(keras, "build it"):
+        path = Path(scratch, "model.keras" if model.container == "archive" else "model.h5")
+        save(model, path, model.container)
+        if model.container == "archive":
+            return keras.models.load_model(str(path), provided, compile=False, safe_mode=not options.trust)
+        built = from_config(keras, copy.deepcopy(config), provided, options)
+        built.load_weights(str(path))
+        return built
+
+
+def serving_function(built: Any, model: KerasModel) -> Any:
+    """Takes `model.input_names`, and answers with a dict by `model.output_names`."""
+    import tensorflow as tf
+
+    specs = [
+        tf.TensorSpec(given.shape, given.dtype, name) for given, name in zip(built.inputs, model.input_names)
+    ]
+    structure = model.network.inputs
+
+    def serve(*inputs: Any) -> dict[str, Any]:
+        given = tf.nest.pack_sequence_as(structure, inputs) if isinstance(structure, dict) else list(inputs)
+        outputs = built(given[0] if len(inputs) == 1 and isinstance(given, list) else given, training=False)
+        return dict(zip(model.output_names, tf.nest.flatten(outputs), strict=True))
+
+    return tf.function(serve, input_signature=specs)
+
+
+def _time_into_batch(self: Any, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+    """Keras 3's own TimeDistributed would trace the inner layer once for every step."""
+    import tensorflow as tf
+
+    def reshaped(tensor: Any, leading: list[Any], skip: int) -> Any:
+        sizes = [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+        return tf.reshape(tensor, [*leading, *sizes[skip:]])
+
+    arguments = {}
+    if self.layer._call_has_mask_arg and mask is not None and mask.shape.rank > 2:
+        arguments["mask"] = reshaped(mask, [-1], 2)
+    if self.layer._call_has_training_arg:
+        arguments["training"] = training
+    outputs = self.layer.call(reshaped(inputs, [-1], 2), **arguments)
+    return reshaped(outputs, [inputs.shape[0] or -1, inputs.shape[1] or tf.shape(inputs)[1]], 1)

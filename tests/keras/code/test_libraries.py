@@ -1,0 +1,50 @@
+"""Layers of dead libraries, against what the libraries themselves answered."""
+
+import h5py
+import pytest
+
+import rnnrewrite
+from rnnrewrite.keras.code.needs import missing_code
+from rnnrewrite.keras.read.opening import read
+from rnnrewrite.options import ReadOptions
+from rnnrewrite.verification.keras_runner import open_keras
+from tests.keras.code.support import FIXTURES, as_onnx
+from tests.keras.models import answers, assert_same, converted, edited, recorded, stock
+
+
+@pytest.mark.parametrize("name", ["contrib_crf", "addons_crf", "mdn", "attention", "highway"])
+def test_a_layer_answers_as_its_library_did(name, tmp_path):
+    inputs, expected = recorded(source := FIXTURES / f"{name}.h5")
+    assert not missing_code(read(source))
+    result, got = as_onnx(source, tmp_path, *inputs, verify="off")
+    assert_same(got, expected)
+    reference = open_keras(source, ReadOptions(), fit_masks=False)
+    assert_same(reference.run(dict(zip(reference.inputs, inputs))).values(), expected)
+    assert any(" read as the " in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+@pytest.mark.parametrize("name", ["mdn", "attention", "highway"])
+def test_stock_layers_express_it(name, suffix, tmp_path):
+    inputs, expected = recorded(source := FIXTURES / f"{name}.h5")
+    converted(source, tmp_path / f"out{suffix}")
+    result = stock(tmp_path / f"out{suffix}")
+    assert_same(answers(result, *inputs), expected)
+    assert result.output_names[0] == read(source).output_names[0]
+
+
+def test_a_namesake_with_another_config_is_not_taken_for_it(tmp_path):
+    def more(config):
+        config["config"]["layers"][-1]["config"]["temperature"] = 2
+
+    (need,) = missing_code(read(edited(FIXTURES / "mdn.h5", tmp_path / "other.h5", more)))
+    assert need.layer == "last" and "class MDN" in need.problem
+
+
+def test_a_namesake_with_other_weights_is_refused(tmp_path):
+    source = edited(FIXTURES / "mdn.h5", tmp_path / "other.h5", lambda config: None)
+    with h5py.File(source, "r+") as file:
+        group = file["model_weights/last"]
+        group.attrs["weight_names"] = group.attrs["weight_names"][:-1]
+    with pytest.raises(rnnrewrite.RefusedError, match=r"'last'.*other weights"):
+        converted(source, tmp_path / "out.keras")
