@@ -204,7 +204,7 @@ def record(
     trust: bool = False,
     keras_backend: Literal["tensorflow", "theano"] | None = None,
 ) -> tuple[int, str]:
-    """For `rnnrewrite record`. Returns the number of calls recorded, and the kind of device that ran."""
+    """Saves a model's answers. Returns the number of calls recorded, and the kind of device that ran."""
     from rnnrewrite.verification.record import record
 
     read = _read_options(weights, inputs, outputs, None, custom_objects, trust, keras_backend)
@@ -239,7 +239,7 @@ def _path(path: StrPath | None) -> Path | None:
 
 
 def split_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Each entry may hold several, separated by commas, as in tf2onnx."""
+    """Splits each entry at its commas, as tf2onnx does."""
     entries = [names] if isinstance(names, str) else names
     return tuple(name.strip() for entry in entries for name in entry.split(",") if name.strip())
 

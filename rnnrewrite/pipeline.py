@@ -55,6 +55,7 @@ def convert(path: Path, output: Path, options: Options) -> Conversion:
     _check_flags(source, options)
     original = Side(source.path, options.read, options.export.signature)
     model = _read(original)
+    options.target.backend.require_writable(model, options.format, options.export)
     whole = options.target.backend.keeps_whole(model, options.format, options.export)
     if whole and options.export.signature and isinstance(model, GraphModel):
         raise InputError("--signature applies to outputs that hold one signature; a SavedModel keeps all")
@@ -189,7 +190,7 @@ def _export(frozen: Frozen, path: Path, options: Options, journal: Journal) -> _
     journal.warn(*frozen.warnings)
     # A frozen graph does not record its inputs and outputs.
     read = replace(options.read.for_result(), inputs=tuple(frozen.inputs), outputs=tuple(frozen.outputs))
-    streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences)
+    streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences, frozen.reach)
     return _Written(
         Side(path, read, streaming=streaming, target=options.target, tokenizer=tokenizer),
         states=tuple(frozen.states),

@@ -38,6 +38,9 @@ class Backend(ABC):
     def lower(self, recurrence: Recurrence) -> Result:
         return lower_to_loop(recurrence)
 
+    def require_writable(self, model: Model, format: Format, options: ExportOptions) -> None:  # noqa: B027
+        """Refuses a kind of model, or an option, that the format cannot take."""
+
     def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
         """Whether it writes the model back as the kind of file that it is, not as one frozen signature."""
         return False

@@ -34,7 +34,7 @@ class Job:
     earlier: Receipt | None = None
 
     def absolute(self) -> "Job":
-        """For a process with another working directory."""
+        """Makes every path absolute, for a process with another working directory."""
         files = {
             name: type(self.options[name])(path.absolute()) for name, path in self.option_files().items()
         }
@@ -88,7 +88,7 @@ def _result(job: Job) -> str:
 
 
 def _digest(paths: Iterable[Path]) -> str:
-    """Of contents, since copies and checkouts make file times lie."""
+    """Hashes contents, since copies and checkouts make file times lie."""
     digest = hashlib.sha256()
     for top in paths:
         folders = os.walk(top, followlinks=True)

@@ -32,7 +32,7 @@ class Ledger:
         self._folder, self._path = folder, folder / _NAME
 
     def read(self) -> dict[Path, Receipt]:
-        """By output."""
+        """Returns the receipts by output."""
         receipts = {}
         with suppress(OSError):
             for line in self._path.read_bytes().splitlines():

@@ -60,7 +60,7 @@ class Pool:
                 worker.close()
 
     def close(self) -> None:
-        """The calls in progress fail at once, and their threads clean up."""
+        """Ends every worker. The calls in progress fail at once, and their threads clean up."""
         with self._lock:
             self._closed = True
             for worker in self._busy:
@@ -72,11 +72,11 @@ class Pool:
 
 
 def shared_pool() -> Pool:
-    """For the tasks of an executor that is not ours, in whichever process they land."""
+    """Returns the pool for the tasks of an executor that is not ours, in whichever process they land."""
     return _pool_of(os.getpid())
 
 
 @cache
 def _pool_of(pid: int) -> Pool:
-    """A forked process must not talk to its parent's workers."""
+    """Keeps one pool for each process, since a fork must not talk to its parent's workers."""
     return Pool()

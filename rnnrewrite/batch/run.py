@@ -50,7 +50,7 @@ def run(
 
 
 def _result(future: Future[tuple[Outcome, Receipt | None]], job: Job) -> tuple[Outcome, Receipt | None]:
-    """With the paths as the caller gave them."""
+    """Returns a job's outcome, with the paths as the caller gave them."""
     try:
         outcome, receipt = future.result()
     except Exception as cause:  # A cluster may lose a task, or a host refuse to start a process.

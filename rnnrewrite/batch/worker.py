@@ -101,12 +101,12 @@ class Worker:
         )
 
     def kill(self) -> None:
-        """Safe at any moment and from any thread, since an output is put in place in one step."""
+        """Ends the process. That is safe at any moment, since an output is put in place in one step."""
         self._process.kill()
         self._process.wait()
 
     def close(self) -> None:
-        """An orderly exit would only spend seconds on tearing TensorFlow down."""
+        """Kills the process and cleans up. An orderly exit would spend seconds on tearing TensorFlow down."""
         self.kill()
         for pipe in (self._requests, self._replies):
             with suppress(OSError):

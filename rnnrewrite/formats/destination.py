@@ -47,9 +47,9 @@ def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterat
         check_destination(output, sources, force=force)
         place = output.resolve()
         with folders([place.parent]), _scratch(place) as scratch:
-            yield scratch / output.name
+            yield scratch / _name(output)
             check_destination(output, sources, force=force)
-            _publish(scratch / output.name, place, sources)
+            _publish(scratch / _name(output), place, sources)
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def swept(output: Path | None, pid: int) -> Iterator[None]:
     finally:
         with suppress(OSError):
             for scratch in place.parent.glob(_scratch_prefix(place, pid) + "*"):
-                if (old := scratch / f"{output.name}.old").exists() and not place.exists():
+                if (old := scratch / f"{_name(output)}.old").exists() and not place.exists():
                     old.rename(place)
                 shutil.rmtree(scratch)
         _remove_if_empty(missing)
@@ -82,6 +82,11 @@ def folders(needed: Sequence[Path]) -> Iterator[None]:
         yield
     finally:
         _remove_if_empty(missing)
+
+
+def _name(output: Path) -> str:
+    """Returns the name under which an output is staged. A path such as `.` or `a/..` has none of its own."""
+    return output.resolve().name if output.name in ("", "..") else output.name
 
 
 def _missing(needed: Sequence[Path]) -> set[Path]:
@@ -104,7 +109,7 @@ def _writing(output: Path) -> Iterator[None]:
 
 @contextmanager
 def _scratch(place: Path) -> Iterator[Path]:
-    """Beside the output, since only a rename within one file system is atomic."""
+    """Makes a folder beside the output, since only a rename within one file system is atomic."""
     folder = Path(tempfile.mkdtemp(prefix=_scratch_prefix(place, os.getpid()), dir=place.parent))
     try:
         yield folder
@@ -166,7 +171,7 @@ def _exchange(one: Path, other: Path) -> bool:
 
 
 def _replace_in_two_steps(new: Path, place: Path) -> None:
-    """A kill between the steps leaves the old output in the scratch folder."""
+    """Moves the old output into the scratch folder, where a kill would leave it, and the new one in."""
     old = new.with_name(f"{new.name}.old")
     try:
         place.rename(old)

@@ -24,6 +24,8 @@ def require_loadable(path: Path) -> None:
     for module in modules:
         try:
             _build_every_graph(importable_copy(module))
+        except ImportError:
+            raise
         except Exception as error:
             if not _lacks_custom_op(module, error):
                 raise InputError(f"{path}: damaged; TensorFlow cannot load it: {brief(error)}") from error

@@ -65,6 +65,7 @@ def examine(
     journal = Journal()
     for rule in rules:
         for part in parts:
+            # Not `applies`, by which a rule may also skip or improve a part for `convert` alone.
             if isinstance(part, rule.subject) and rule.concerns(settings.target):
                 with _blamed(rule):
                     for fault in rule.find(part, settings):

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnrewrite.errors import MismatchError, brief
 from rnnrewrite.options import VerifyOptions
@@ -17,6 +19,8 @@ from rnnrewrite.verification.sensitivity import Sensitivity
 from rnnrewrite.verification.tolerance import Tolerance
 from rnnrewrite.verification.trial import Call, Trial
 
+_TRIVIAL = ("one step", "an empty mask")
+"""In these no state is carried."""
 _CHAOTIC = 100
 """Where rounding alone moves an output by this many tolerances, agreement means nothing."""
 _MOST_DISTURBED = 32
@@ -31,6 +35,8 @@ class Pair:
     result: Runner
     chunk: int | None = None
     """The result is fed this many steps at a time."""
+    reach: int = 0
+    """How many steps back its convolutions see."""
     fits_masks: bool = True
     """The result promises to take a mask of any length. A Keras file does not."""
 
@@ -53,13 +59,14 @@ def compare(
     It calls this function again, without `has_head`.
     """
     source = replace(pair.source, inputs=_common_inputs(pair.source, pair.result))
-    trial = Trial(source, pair.chunk)
+    trial = Trial(source, pair.chunk, pair.reach)
     if samples:
         trial.run_samples(samples)
     trial.run_ordinary()
     trial.run_extremes()
     random = trial.random_outputs()
-    sensitivity = Sensitivity(source, random)
+    tolerance = Tolerance.of(options, source.precision, has_softmax="Softmax" in (source.ops or ()))
+    sensitivity = Sensitivity(source, random, tolerance.by_ratio)
     judge = _Judge(replace(pair, source=source), options, samples, sensitivity, random)
     errors, judged = [], []
     for call in trial.calls:
@@ -72,8 +79,10 @@ def compare(
         judged += [] if call.name == LARGE_VALUES else [call]
     if random:
         raise CannotRun(f"output {min(random)!r} of the source answers differently from one run to the next")
-    if not judged:
-        raise CannotRun(f"no input could be compared ({[*trial.left_out.values()][-1]}); pass --samples")
+    if all(call.name in _TRIVIAL for call in judged):
+        raise CannotRun(
+            f"no ordinary input could be compared ({[*trial.left_out.values()][-1]}); pass --samples"
+        )
 
     left_out = tuple(f"{name}: {reason}" for name, reason in trial.left_out.items())
     verification = Verification(
@@ -100,10 +109,15 @@ def compare_with_recording(result: Runner, samples: SampleFile, options: VerifyO
     trial.run_samples(samples)
     sensitivity = Sensitivity(trial.source, ())
     judge = _Judge(Pair(trial.source, result), options, samples, sensitivity, set())
-    errors = [judge.largest_error(call) for call in trial.calls]
+    try:
+        errors = [judge.largest_error(call) for call in trial.calls]
+    except _LeftOut as reason:
+        raise CannotRun(str(reason)) from None
     if dead := sensitivity.dead_output([replace(call, outputs=call.recorded) for call in trial.calls]):
         raise CannotRun(dead)
-    caveat = "the source cannot run here, so only its recorded outputs were compared"
+    caveat = (
+        "the source cannot run here, so only its recorded outputs were compared, and no layer was disturbed"
+    )
     return Verification("verified", max(errors), len(errors), caveats=(caveat,))
 
 
@@ -175,11 +189,9 @@ class _Judge:
                 if call.name == LARGE_VALUES:
                     continue
             gap = self._tolerance.gap(expected, answer)
-            if gap.excess > 1 and not (
-                call.name == LARGE_VALUES and self._coarse.gap(expected, answer).excess <= 1
-            ):
-                rounding = 2 * self._sensitivity.rounding(call, name)
-                if rounding <= 1 or self._sensitivity.tolerance.gap(expected, answer).excess > rounding:
+            if gap.excess > 1:
+                rounding = self._rounding_behind(call, name, answer)
+                if rounding is None:
                     raise MismatchError(f"output {name!r} {gap.description} {call.where}")
                 if rounding > _CHAOTIC:
                     doubt = f"rounding alone changes output {name!r} of the source"
@@ -187,6 +199,15 @@ class _Judge:
         if doubt:
             raise _LeftOut(doubt)
         return max(errors)
+
+    def _rounding_behind(self, call: Call, output: str, answer: NDArray[Any]) -> float | None:
+        """Returns the rounding error, in tolerances, that explains an answer's distance. None if none does."""
+        expected = call.outputs[output]
+        if call.name == LARGE_VALUES and self._coarse.gap(expected, answer).excess <= 1:
+            return 1
+        rounding = 2 * self._sensitivity.rounding(call, output)
+        distance = self._sensitivity.tolerance.gap(expected, answer).excess
+        return rounding if rounding > 1 and distance <= rounding else None
 
     def _paired(self, expected: Arrays, got: Arrays) -> Arrays:
         """Gives the result's outputs the source's names: by name if both have the same, else by position."""

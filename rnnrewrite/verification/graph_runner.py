@@ -24,7 +24,7 @@ from rnnrewrite.verification.reference.stand_ins import StandIns
 
 
 def open_reference(
-    model: GraphModel, module: Module, keys: list[str], options: ReadOptions
+    model: GraphModel, module: Module, keys: list[str], options: ReadOptions, *, mends_masks: bool
 ) -> dict[str, Reference]:
     """Opens signatures on the CPU, with NumPy standing in for the ops that it lacks."""
     module = trusted(serving(module, keys), options)
@@ -32,7 +32,7 @@ def open_reference(
     ops = {key: frozenset(node.op for _, node in _behind(module, [key])) for key in keys}
     caveats, written = _shared_with_conversion(model, module), _written_variables(module, keys)
     with loading():
-        stand_ins = StandIns(module, options.gate_order)
+        stand_ins = StandIns(module, options.gate_order, mends_masks=mends_masks)
         session = open_session(model, module)
         session.stand_ins = stand_ins  # The session calls its functions.
         _require_finite_weights(module, session)

@@ -1,13 +1,13 @@
 """Verifies whole models: opens both sides, and compares every signature that they share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeAlias, TypeVar
 
-from rnnrewrite.errors import InputError, MismatchError, RefusedError
+from rnnrewrite.errors import InputError, InternalError, MismatchError, RefusedError
 from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
 from rnnrewrite.runner import CannotLoad, CannotRun, Runner
@@ -61,7 +61,8 @@ class _Verifier:
             return self._without_source(reason)
         pairs = _paired(references, self._open_result())
         self._require_samples_fit(references)
-        return _all_of({key: partial(self._signature, key, *pair) for key, pair in pairs.items()})
+        done = _all_of({key: partial(self._signature, key, *pair) for key, pair in pairs.items()})
+        return _without(done, references.keys() - pairs.keys(), "the result does not have it")
 
     def _open_result(self) -> Mapping[str, Runner]:
         try:
@@ -82,13 +83,11 @@ class _Verifier:
             raise CannotRun(f"the source cannot be run: {reason}") from reason
         results = self._open_result()
         self._require_samples_fit(results)
-        return _all_of(
-            {
-                key: partial(compare_with_recording, result, samples, self.options)
-                for key, result in results.items()
-                if self._samples_for(key, result)
-            }
+        keys = [key for key, result in results.items() if self._samples_for(key, result)]
+        done = _all_of(
+            {key: partial(compare_with_recording, results[key], samples, self.options) for key in keys}
         )
+        return _without(done, results.keys() - keys, "nothing was recorded for it")
 
     def _samples_for(self, key: str, runner: Runner) -> SampleFile | None:
         fits = self.samples is not None and self.samples.fits(key.rpartition("/")[2], runner.inputs)
@@ -103,6 +102,8 @@ class _Verifier:
     def _signature(self, key: str, source: Reference, result: Runner) -> Verification:
         if isinstance(result, Reference):
             source = replace(source, caveats=(*source.caveats, _STAND_IN))
+        if self.result.target is None:  # Else the sizes are those that the user asked for.
+            source = replace(source, caveats=(*source.caveats, *_narrowed(source, result)))
         if self.result.tokenizer:
             result = taking_text(result, self.result.tokenizer, source.inputs)
         if not states_of(result) or states_of(source):
@@ -135,7 +136,7 @@ class _Verifier:
         """Compares the result, fed in several chunks, with an answer for the whole sequence."""
         steps = stream.steps_of(source)
         if steps is None:
-            return self._compare(key, Pair(*stream.in_chunks(source), stream.chunk))
+            return self._compare(key, Pair(*stream.in_chunks(source), stream.chunk, stream.reach))
         # The source has no answer for other lengths. A conversion that agrees with it gives them.
         side = self._any_length(key, scratch)
         assert side.streaming
@@ -152,7 +153,9 @@ class _Verifier:
             f"the source takes {steps} steps only, so longer streams were compared with a conversion of it"
         )
         whole = replace(whole, inputs=specs, precision=source.precision, caveats=(caveat,))
-        parts.append(compare(Pair(*stream.in_chunks(whole), stream.chunk), self.options, has_head=False))
+        parts.append(
+            compare(Pair(*stream.in_chunks(whole), stream.chunk, stream.reach), self.options, has_head=False)
+        )
         return merged(parts)
 
     def _any_length(self, key: str, scratch: Path) -> Side:
@@ -176,9 +179,24 @@ class _Verifier:
         return side.streaming if all_exposed else Streaming(side.streaming.initial)
 
 
+def _narrowed(source: Runner, result: Runner) -> Iterator[str]:
+    for name in sorted(source.inputs.keys() & result.inputs.keys()) if not states_of(result) else ():
+        free, fixed = source.inputs[name].shape or (), result.inputs[name].shape or ()
+        if fixed.count(None) < free.count(None):
+            yield f"the result takes {name!r} in the shape {list(fixed)} only, so no other was compared"
+
+
+def _without(done: Verification, signatures: set[str], reason: str) -> Verification:
+    return replace(
+        done, left_out=(*done.left_out, *(f"signature {key}: {reason}" for key in sorted(signatures)))
+    )
+
+
 def _converted(convert: Converter, source: Side, folder: Path) -> Side:
     try:
         return convert(source, folder)
+    except InternalError:
+        raise
     except (RefusedError, InputError) as error:
         raise CannotRun(f"the second conversion that it takes to tell was refused: {error}") from error
 

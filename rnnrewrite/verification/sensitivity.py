@@ -23,11 +23,10 @@ _OVERWHELMING = 1e30
 
 
 class Sensitivity:
-    def __init__(self, source: Reference, ignored: Collection[str]) -> None:
-        """`ignored` names the outputs that are not compared."""
+    def __init__(self, source: Reference, ignored: Collection[str], by_ratio: bool = False) -> None:
+        """`ignored` names the outputs that are not compared, and `by_ratio` says how probabilities are."""
         self._source, self._ignored = source, ignored
-        has_softmax = "Softmax" in (source.ops or ())
-        self.tolerance = Tolerance.of(VerifyOptions(), source.precision, has_softmax=has_softmax)
+        self.tolerance = Tolerance.of(VerifyOptions(), source.precision, has_softmax=by_ratio)
 
     def rounding(self, call: Call, output: str) -> float:
         """Measures how far an output moves, in tolerances, when the inputs move as rounding would."""

@@ -69,7 +69,9 @@ class Side:
         return {
             tags + key: reference
             for tags, module, keys in signatures_of(model, self.signature)
-            for key, reference in open_reference(model, module, keys, self.read).items()
+            for key, reference in open_reference(
+                model, module, keys, self.read, mends_masks=fit_masks
+            ).items()
         }
 
     def open_result(self) -> Mapping[str, Runner]:
@@ -85,5 +87,5 @@ class Side:
                     raise CannotRun(
                         f"the result holds the op {lacking}, which its runtime cannot run on a CPU"
                     )
-                return self.open_source()
+                return self.open_source(fit_masks=False)
         return target.backend.open(self.path, self.read)

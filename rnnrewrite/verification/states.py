@@ -22,6 +22,8 @@ class Streaming:
     """None unless the result is to be fed in chunks."""
     sequences: tuple[str, ...] = ()
     """The inputs that are cut into chunks."""
+    reach: int = 0
+    """How many steps back the convolutions see."""
 
 
 def states_of(runner: Runner) -> dict[str, InputSpec]:
@@ -40,7 +42,7 @@ class Stream:
     def __init__(self, runner: Runner, streaming: Streaming) -> None:
         assert streaming.time_axis is not None
         self._runner, self._axis, self._sequences = runner, streaming.time_axis, streaming.sequences
-        self._initial = streaming.initial
+        self._initial, self.reach = streaming.initial, streaming.reach
         self.chunk = self.steps_of(runner)
         """The only number of steps that it takes, if there is one."""
 

@@ -45,10 +45,12 @@ class Tolerance:
     @staticmethod
     def of(options: VerifyOptions, *precisions: str, has_softmax: bool = False) -> "Tolerance":
         atol, of_spread, rtol = max(_DEFAULTS[precision] for precision in precisions)
-        if options.atol is None and options.rtol is None:
-            return Tolerance(atol, of_spread, rtol, has_softmax and set(precisions) == {"float32"})
+        is_loosened = (options.atol or 0) > atol or (options.rtol or 0) > of_spread
+        by_ratio = has_softmax and set(precisions) == {"float32"} and not is_loosened
         atol = atol if options.atol is None else options.atol
-        return Tolerance(atol, of_spread, rtol) if options.rtol is None else Tolerance(atol, 0, options.rtol)
+        if options.rtol is None:
+            return Tolerance(atol, of_spread, rtol, by_ratio)
+        return Tolerance(atol, 0, options.rtol, by_ratio)
 
     def gap(self, expected: NDArray[Any], got: NDArray[Any]) -> Gap:
         if expected.shape != got.shape:

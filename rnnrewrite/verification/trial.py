@@ -65,6 +65,8 @@ class Trial:
     source: Reference
     chunk: int | None = None
     """The result takes this many steps at a time, so every input must be several such chunks."""
+    reach: int = 0
+    """How many steps back the model's convolutions see. The long input goes well past that."""
     calls: list[Call] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     """The reason, by scenario."""
@@ -95,6 +97,7 @@ class Trial:
         """Tries many rows, many steps and large values, as far as the model's sizes can vary."""
         typical = self._typical()
         if typical is None or typical.scenario is None:
+            self.left_out |= dict.fromkeys((MANY_ROWS, LARGE_VALUES, LONG), "it takes only the given samples")
             return
         batch, steps = typical.scenario.batch, typical.scenario.steps
         typical.replay(typical.inputs)
@@ -108,7 +111,7 @@ class Trial:
             self._try(Scenario(LARGE_VALUES, batch, steps, scale=_LARGE))
         if self._varies(steps=steps + 1):
             seen = max((probe.steps for probe in probes if probe.steps), default=steps)
-            wanted = _LONG_STEPS * max(steps // seen, 1)
+            wanted = _LONG_STEPS * max(steps // seen, 1) + 2 * self.reach
             if length := self._affordable(LONG, wanted, _LONG_STEPS, 2 * typical.size / batch / steps):
                 self._try(Scenario(LONG, 2, length))
 
@@ -169,7 +172,8 @@ class Trial:
                 failures.append(f"the source rejects it: {brief(error, 160)}")
                 continue
             # A time-major model takes a batch-major input too, and steps through its rows.
-            swapped = {probe.steps for probe in self.source.probes} == {scenario.batch} != {scenario.steps}
+            seen = {probe.steps for probe in self.source.probes}
+            swapped = seen == {scenario.batch} and scenario.batch != scenario.steps
             if not (accepted and swapped):
                 self.reading, accepted = reading, True
             self.left_out.pop(scenario.name, None)

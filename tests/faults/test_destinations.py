@@ -166,3 +166,13 @@ def test_force_replaces_neither_a_pipe_nor_the_users_code():
     assert "neither a file" in error_of(convert(quick_model(Path("in")), "pipe", "--force"))
     Path("layers.py").write_text("years = 'of work'")
     assert "the source" in error_of(convert("in", "layers.py", "--force", "--custom-objects", "layers.py"))
+
+
+def test_an_output_that_ends_in_dots_is_the_folder_that_it_names():
+    quick_model(Path("p/m"))
+    Path("p/saved_model.pb").write_text("another's")
+    assert convert(quick_model(Path("in")), "p/m/variables/..", "--force").exit_code == 0
+    assert (names_in(Path("p")), Path("p/saved_model.pb").read_text()) == (
+        ["m", "saved_model.pb"],
+        "another's",
+    )

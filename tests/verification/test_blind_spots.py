@@ -42,8 +42,10 @@ def test_a_saturated_softmax_is_compared_by_ratio(tmp_path):
         for seed in (1, 2)
     )
     assert verify(source, source).status == "verified"
-    with pytest.raises(MismatchError, match="off by a factor of"):
-        verify(source, other)
+    for atol in (None, 1e-6):
+        with pytest.raises(MismatchError, match="off by a factor of"):
+            verify(source, other, atol=atol)
+    assert verify(source, other, atol=1e-3).status == "unverified"
 
 
 DEAD_HEADS = {
@@ -211,3 +213,10 @@ def test_our_own_bug_looks_like_one(tmp_path):
         pytest.raises(rnnrewrite.InternalError, match="a bug"),
     ):
         convert(FIXTURES / "rocm_gru", tmp_path / "out")
+
+
+def test_sizes_that_only_the_result_fixes_are_noted(tmp_path):
+    result = convert(
+        FIXTURES / "rocm_gru", tmp_path / "out.onnx", input_shapes={"frames": (1, 1, 3)}, verify="off"
+    )
+    assert "in the shape [1, 1, 3] only" in verify(FIXTURES / "rocm_gru", result.output).caveats[0]

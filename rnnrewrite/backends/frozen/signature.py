@@ -33,6 +33,8 @@ class Frozen:
     sequences: tuple[str, ...] = ()
     """The inputs that are to be fed a chunk at a time."""
     time_axis: int | None = None
+    reach: int = 0
+    """The steps of history that its causal convolutions keep, added up."""
     warnings: list[str] = field(default_factory=list)
 
     def add_state(self, layer: str, dtype: int, shape: Shape) -> State:

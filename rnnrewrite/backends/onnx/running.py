@@ -40,5 +40,5 @@ def open_onnx(path: Path) -> Runner:
 
 
 def _recoded(array: Any, recode: Any) -> Any:
-    """onnxruntime speaks str where TensorFlow speaks bytes."""
+    """Recodes strings, which are str to onnxruntime and bytes to TensorFlow."""
     return np.vectorize(recode, otypes=[object])(array) if array.dtype == object else array

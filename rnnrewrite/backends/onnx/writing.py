@@ -55,7 +55,7 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) 
 
 
 def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
-    """Also returns the signature's name for each input and output."""
+    """Runs tf2onnx. Returns its model, and the signature's name for each input and output."""
     from tf2onnx import optimizer, tfonnx
 
     # Two outputs may be one tensor, and each needs a name.
@@ -88,7 +88,7 @@ def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
 
 @contextmanager
 def _failed_nodes() -> Iterator[list[str]]:
-    """tf2onnx names the node that it fails on only in its log, which is otherwise noise."""
+    """Collects the nodes that tf2onnx fails on. It names them only in its log, which is otherwise noise."""
     names: list[str] = []
 
     class Collector(logging.Handler):

@@ -38,17 +38,18 @@ class TensorFlow(Backend):
     def lower(self, recurrence: Recurrence) -> Result:
         return lower_for_cpu(recurrence) if self.tunes_for_cpu else super().lower(recurrence)
 
-    def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
+    def require_writable(self, model: Model, format: Format, options: ExportOptions) -> None:
         if format in _OF_LAYERS and options.expose_state:
             raise InputError("--expose-state does not apply to Keras files")
+        if format in _OF_LAYERS and not isinstance(model, KerasModel):
+            kind = model.source.container.value
+            raise RefusedError(f"a {kind} has no layers to write a Keras file from; write a SavedModel")
+
+    def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
         if isinstance(model, KerasModel):
             return format in _OF_LAYERS
-        container = model.source.container
-        if format in _OF_LAYERS:
-            raise RefusedError(
-                f"a {container.value} has no layers to write a Keras file from; write a SavedModel"
-            )
-        return (container, format) == (Container.SAVED_MODEL, Format.SAVEDMODEL) and not options.expose_state
+        is_saved_model = model.source.container is Container.SAVED_MODEL
+        return is_saved_model and format is Format.SAVEDMODEL and not options.expose_state
 
     def write_whole(self, model: Model, path: Path, format: Format, options: ReadOptions) -> list[str]:
         if isinstance(model, KerasModel):

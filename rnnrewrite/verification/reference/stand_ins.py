@@ -34,7 +34,8 @@ _LIBRARIES = {"ifgo": "cudnn", "rzn": "cudnn", "ifog": "miopen", "zrn": "miopen"
 class StandIns:
     """Edits the module. TensorFlow holds the NumPy functions only for as long as this object lives."""
 
-    def __init__(self, module: Module, gate_order: GateOrder | None) -> None:
+    def __init__(self, module: Module, gate_order: GateOrder | None, *, mends_masks: bool) -> None:
+        """Without `mends_masks` only kernels are replaced, as a result must mend its own masks."""
         import tensorflow as tf
 
         self._gate_order = gate_order or GateOrder.CUDNN
@@ -48,7 +49,7 @@ class StandIns:
             for holder in filter(None, (graph.function, *graph.nodes.values())):
                 for name in _COMPILATION:
                     holder.attr.pop(name, None)
-            masks = _asserted_masks(graph)
+            masks = _asserted_masks(graph) if mends_masks else {}
             edits = [(node, self._stand_in(graph, node, masks)) for node in graph.nodes.values()]
             for node, outputs in edits:
                 if outputs is not None:
@@ -57,7 +58,7 @@ class StandIns:
                 on_a_mask = any(mask.node in _behind(graph, node) for mask in masks.values())
                 if on_a_mask and _is_guard(graph, node):
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
-            for loop in graph.find(*LOOPS):
+            for loop in graph.find(*LOOPS) if mends_masks else ():
                 self._fit_masks(graph, loop)
         self.probes = {key: [self._probe(site) for site in found] for key, found in sites.items()}
         """By signature."""
