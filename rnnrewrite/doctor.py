@@ -118,8 +118,15 @@ def _failures(host: Host) -> Iterator[tuple[str, str]]:
         error = "ROCm MIOpen only supports packed input output."
         if any(release >= (3, 2) for release in keras_3):
             yield f"Keras 3's LSTM and GRU fail on every batch: {error}", _PORTABLE
-        if any(release < (2, 12) for release in keras_2):
-            yield f"Keras 2's LSTM and GRU fail on padded batches: {error}", _PORTABLE
+        for release in sorted(keras_2):
+            batches = (
+                "every batch"
+                if release >= (2, 18)
+                else "masked batches that have no padding"
+                if release >= (2, 12)
+                else "masked batches"
+            )
+            yield f"Keras 2's LSTM and GRU fail on {batches}: {error}", _PORTABLE
         yield (
             "A model exported on NVIDIA fails too, or has its gates misread.",
             f"{convert} with --target rocm",

@@ -7,12 +7,13 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rnnrewrite.backends.frozen.freeze import fix_input_shapes, freeze
+from rnnrewrite.backends.frozen.freeze import freeze
 from rnnrewrite.backends.frozen.signature import Frozen
-from rnnrewrite.backends.frozen.streaming import expose_state
+from rnnrewrite.backends.frozen.streaming import expose_state, keep_hidden_state
 from rnnrewrite.backends.frozen.tokenizer import extract_tokenizer
 from rnnrewrite.errors import InputError, MismatchError, UnverifiedError
 from rnnrewrite.formats import saved_model
+from rnnrewrite.formats.cutting import advising_cuts
 from rnnrewrite.formats.destination import staged
 from rnnrewrite.formats.detect import Container, Source, detect
 from rnnrewrite.formats.graph_model import GraphModel
@@ -83,6 +84,7 @@ def convert(path: Path, output: Path, options: Options) -> Conversion:
         warnings,
         verification,
         written.states,
+        tuple(journal.notes),
     )
 
 
@@ -137,8 +139,6 @@ def _check_flags(source: Source, options: Options) -> None:
     for flag, value in {"--weights": read.weights, "--keras-backend": read.keras_backend}.items():
         if value and source.container is not Container.KERAS:
             raise InputError(f"{flag} applies to Keras files only")
-    if (read.inputs or read.outputs) and source.container is Container.SAVED_MODEL:
-        raise InputError("--inputs and --outputs do not apply to a SavedModel")
 
 
 def _write_whole(model: Model, path: Path, options: Options, journal: Journal) -> _Written:
@@ -155,8 +155,10 @@ def _write_whole(model: Model, path: Path, options: Options, journal: Journal) -
 def _write_frozen(model: Model, path: Path, options: Options, journal: Journal) -> _Written:
     """Rewrites one signature, and writes it with its weights as constants."""
     if isinstance(model, GraphModel):
-        frozen, key = _frozen(model, options, journal)
-        return replace(_export(frozen, path, options, journal), signature=key)
+        with advising_cuts(model, options.export.signature):
+            frozen, key = _frozen(model, options, journal)
+            journal.warn(*([] if options.export.signature else model.left_behind(key)))
+            return replace(_export(frozen, path, options, journal), signature=key)
     rewrite([model], Settings(options.target), journal)
     with TemporaryDirectory() as scratch:
         journal.warn(*trace(model, Path(scratch, "traced"), options.read))
@@ -176,7 +178,11 @@ def _frozen(model: GraphModel, options: Options, journal: Journal) -> tuple[Froz
     module = serving(module, [key], twins=True)
     _complete_shapes(module)
     settings = Settings(
-        options.target, options.read.gate_order, defer_lowering=True, expose_state=options.export.expose_state
+        options.target,
+        options.read.gate_order,
+        defer_lowering=True,
+        expose_state=options.export.expose_state,
+        moves_text=options.export.tokenizer is not None,
     )
     rewrite([module], settings, journal)
     return freeze(model, module, key, trust=options.read.trust), key
@@ -185,9 +191,10 @@ def _frozen(model: GraphModel, options: Options, journal: Journal) -> tuple[Froz
 def _export(frozen: Frozen, path: Path, options: Options, journal: Journal) -> _Written:
     if tokenizer := options.export.tokenizer:
         tokenizer.write_text(json.dumps(extract_tokenizer(frozen), ensure_ascii=False, indent=1), "utf-8")
-    (expose_state if options.export.expose_state else fix_input_shapes)(frozen, options.export.input_shapes)
+    (expose_state if options.export.expose_state else keep_hidden_state)(frozen, options.export.input_shapes)
     options.target.backend.write(frozen, path, options.format, options.export)
     journal.warn(*frozen.warnings)
+    journal.notes += dict.fromkeys(frozen.notes)
     # A frozen graph does not record its inputs and outputs.
     read = replace(options.read.for_result(), inputs=tuple(frozen.inputs), outputs=tuple(frozen.outputs))
     streaming = Streaming(frozen.initial_states, frozen.time_axis, frozen.sequences, frozen.reach)

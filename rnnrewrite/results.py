@@ -63,6 +63,8 @@ class Conversion:
     warnings: tuple[str, ...]
     verification: Verification
     states: tuple[State, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What it takes to deploy the result, such as the size of a microcontroller's arena."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from enum import Flag, auto
 
 from rnnrewrite.backends import Backend
 from rnnrewrite.backends.onnx import Onnx
-from rnnrewrite.backends.onnx.tensorrt import TENSORRT
+from rnnrewrite.backends.onnx.dialect import CUDA, TENSORRT
 from rnnrewrite.backends.tensorflow import TensorFlow
 from rnnrewrite.backends.tflite import Tflite
 from rnnrewrite.errors import InputError
@@ -25,6 +25,8 @@ class Capability(Flag):
     """So neither Keras nor Grappler picks cuDNN."""
     MIOPEN = auto()
     """It has kernels for some cuDNN ops, in MIOpen's gate order."""
+    PACKS_PARAMS = auto()
+    """It has the ops that pack and unpack cuDNN's parameters, though not the one that measures them."""
     NCHW_BIAS = auto()
     """Channels-first BiasAdd works from rank 3 on."""
     NCHW_BATCH_NORM = auto()
@@ -51,16 +53,18 @@ _NCHW = Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM | Capability.NCHW_CONV
 _ON_A_CPU = Capability.TENSORFLOW | Capability.NEVER_A_GPU | Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM
 _ON_A_GPU = Capability.TENSORFLOW | Capability.GPU | _NCHW
 _PADDED = dict.fromkeys(("RR101", "RR102", "RR105"), "ROCm MIOpen only supports packed input output")
-_NO_ENGINE = {"RR301": "none that is fixed: the engine fails to build, or returns unpadded values"}
+_NO_ENGINE = {"RR301": "none: the engine fails to build, or returns unpadded values"}
 
 TARGETS = (
     Target("portable", TensorFlow(), Capability.TENSORFLOW),
     Target("cpu", TensorFlow(tunes_for_cpu=True), _ON_A_CPU),
     Target("rocm", TensorFlow(), _ON_A_GPU | Capability.MIOPEN, _PADDED),
-    Target("directml", TensorFlow(), _ON_A_GPU),
+    Target("directml", TensorFlow(), _ON_A_GPU | Capability.PACKS_PARAMS),
     Target("onnxruntime", Onnx(), _NCHW),
+    Target("onnxruntime-cuda", Onnx(CUDA), _NCHW),
     Target("tensorrt", Onnx(TENSORRT), _NCHW, _NO_ENGINE),
     Target("litert", Tflite(), Capability.NCHW_BIAS),
+    Target("litert-micro", Tflite(micro=True), Capability.NCHW_BIAS),
 )
 """The first that reads a format is its default."""
 

@@ -23,6 +23,14 @@ class Backend(ABC):
     errors: ClassVar[Mapping[str, str]] = {}
     """What its runtimes say of a rule's fault, by code, where that is not what TensorFlow says."""
 
+    def lacks(self, op: str) -> bool:
+        """Whether its runtimes surely cannot compute a TensorFlow op. Writing may yet refuse others."""
+        return False
+
+    def refusal(self, dtype: int) -> str | None:
+        """Says why its runtimes cannot run a recurrent layer of this type in any form."""
+        return None
+
     def obstacle(self, cell: Cell, dtype: int) -> str | None:
         """Says why a cell has no form of the runtime's own, and so stays a loop."""
         return None

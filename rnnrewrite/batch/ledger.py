@@ -69,6 +69,7 @@ def _receipt(fields: dict[str, Any]) -> Receipt:
         tuple(done["warnings"]),
         Verification(**_with_tuples(done["verification"])),
         tuple(State(**each) for each in done["states"]),
+        tuple(done.get("notes", ())),
     )
     return Receipt(fields["recipe"], fields["result"], conversion)
 

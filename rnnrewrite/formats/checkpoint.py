@@ -1,6 +1,5 @@
 """Reads the index of a TensorFlow checkpoint, to tell a damaged one without reading its weights."""
 
-import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,13 +36,6 @@ def checkpoint_keys(prefix: Path) -> set[str]:
         if end and head(path) and (size := path.stat().st_size) < end:
             raise InputError(f"{path}: truncated; it has {size} bytes, and its index calls for {end}")
     return {key.decode(errors="replace") for key in table}
-
-
-def require_restorable(prefix: Path | None) -> None:
-    """TensorFlow takes a checkpoint's path for a pattern, and has no way to escape one."""
-    for name in prefix.parts if prefix else ():
-        if re.search(r"\[.+\]", name):
-            raise InputError(f"TensorFlow cannot load variables from a path with brackets: rename {name!r}")
 
 
 def _varints(data: bytes, at: int, count: int) -> tuple[list[int], int]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from rnnrewrite.report.findings import is_silent
+from rnnrewrite.report.findings import effect_of, is_silent
 from rnnrewrite.rules.registry import RULES
 from rnnrewrite.rules.rule import Rule
 from rnnrewrite.targets import TARGETS
@@ -53,5 +53,9 @@ def _errors(rule: Rule[Any]) -> Iterator[str]:
         if rule.concerns(target):
             targets[rule.error_for(target)].append(f"`{target}`")
     for error, names in targets.items():
-        heading = "Error" if len(targets) == 1 else f"Error on {', '.join(names)}"
-        yield f"{heading}: {error}." if is_silent(error) else f"{heading}:\n\n```text\n{error}\n```"
+        where = "" if len(targets) == 1 else f" on {', '.join(names)}"
+        yield (
+            f"Effect{where}: {effect_of(error)}."
+            if is_silent(error)
+            else f"Error{where}:\n\n```text\n{error}\n```"
+        )

@@ -14,14 +14,20 @@ def file_of(model: Path) -> Path:
 
 
 def is_silent(error: str) -> bool:
-    """Such an error is no message of the target's, but tells what goes wrong without one."""
+    """Whether an error is no message of the target's, but tells what goes wrong without one."""
     return error.startswith("none")
 
 
+def effect_of(silent_error: str) -> str:
+    return silent_error.partition(": ")[2]
+
+
 def explanation(finding: Finding, target: str) -> list[str]:
-    error = finding.error if is_silent(finding.error) else f'"{finding.error}"'
+    effect = f'error on {target}: "{finding.error}"'
+    if is_silent(finding.error):
+        effect = f"on {target}, {effect_of(finding.error)}"
     return [
         f"{finding.layer}: {finding.problem}",
-        f"error on {target}: {error}",
+        effect,
         f"convert {'fixes' if finding.fixable else 'cannot fix'} it: {finding.remedy}",
     ]

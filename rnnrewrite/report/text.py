@@ -46,6 +46,7 @@ def _conversion(done: Conversion) -> Iterator[str]:
         yield "Nothing needed rewriting."
     yield from (f"state: {_feedback(state)}" for state in done.states)
     yield from (f"warning: {warning}" for warning in done.warnings)
+    yield from (f"note: {note}" for note in done.notes)
     yield f"Wrote {done.output} ({done.format}, target {done.target})."
     yield from _verification(done.verification)
 

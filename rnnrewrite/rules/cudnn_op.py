@@ -6,7 +6,7 @@ from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.protos import messages
-from rnnrewrite.graph.values import Node, attribute
+from rnnrewrite.graph.values import DOUBLE, Node, attribute
 from rnnrewrite.options import GateOrder
 from rnnrewrite.recurrence import Kind, Lifted, NotLiftable
 from rnnrewrite.recurrence.lift.cudnn import UnknownSizes, lift_cudnn
@@ -38,7 +38,7 @@ class CudnnOp(Rule[Module]):
     Where the graph does not show that, cuDNN's order is taken and the report says so; pass
     `--gate-order miopen` for a model trained on ROCm.
 
-    On `rocm`, a `CudnnRNN` or `CudnnRNNV2` in MIOpen's order is no fault, and is kept.
+    On `rocm`, a `CudnnRNN` or `CudnnRNNV2` in MIOpen's order is no fault, and is kept, unless it is float64.
 
     Refused: cuDNN's gradient ops, dropout between layers in a TensorFlow 2 model, and a parameter buffer
     whose length does not fit.
@@ -66,13 +66,15 @@ class CudnnOp(Rule[Module]):
             yield Fault(layer_of(graph, node, graph.inputs(node)[3]), f"uses {node.op}", _TRAINING)
 
     def _error(self, node: Node, target: Target) -> str:
+        if target.has(Capability.MIOPEN) and attribute(node, "T") == DOUBLE:
+            return "miopen does not support double type RNN fwd yet"
         if target.has(Capability.MIOPEN) and node.op != "CudnnRNNV3":
             return "none: MIOpen reads the gates in another order, and answers wrongly"
         return self.error_for(target).replace("CudnnRNNV3", node.op)
 
 
 def runs_on_rocm(graph: Graph, node: Node, settings: Settings) -> bool:
-    if node.op == "CudnnRNNV3":
+    if node.op == "CudnnRNNV3" or attribute(node, "T") == DOUBLE:
         return False
     return _any_order(node) or (detect_gate_order(graph, node) or settings.gate_order) is GateOrder.MIOPEN
 

@@ -13,7 +13,7 @@ from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.recurrence.lift.cudnn_node import FORWARD_OPS, PARAMS_OPS, Layout
 from rnnrewrite.recurrence.lift.cudnn_weights import Buffer
 from rnnrewrite.rules.cudnn_op import runs_on_rocm
-from rnnrewrite.rules.rule import Fault, Rule, Settings
+from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 from rnnrewrite.targets import Capability
 
 
@@ -23,7 +23,7 @@ class CudnnParamsOp(Rule[Module]):
     ## Why it fails
     `tf.contrib.cudnn_rnn` puts `CudnnRNNParamsSize`, `CudnnRNNCanonicalToParams` and
     `CudnnRNNParamsToCanonical` into a model's initialiser and saver. They have GPU kernels only, so the
-    checkpoint cannot even be restored elsewhere.
+    checkpoint cannot even be restored elsewhere. DirectML has the last two.
 
     ## Fix
     The ops only copy. They become a constant, a concatenation or slices.
@@ -50,7 +50,9 @@ class CudnnParamsOp(Rule[Module]):
             except NotLiftable as reason:
                 yield Fault(layer, problem, str(reason))
             else:
-                yield Fault(layer, problem, "becomes plain copies", partial(replace, graph, node, outputs))
+                runs = settings.target.has(Capability.PACKS_PARAMS) and node.op != "CudnnRNNParamsSize"
+                fix = partial(replace, graph, node, outputs)
+                yield Fault(layer, problem, "becomes plain copies", fix, Severity.fatal_unless(runs))
 
 
 def _outputs(graph: Graph, node: Node) -> list[Expr]:

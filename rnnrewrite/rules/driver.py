@@ -16,6 +16,7 @@ from rnnrewrite.graph.transposes import cancel_transposes
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.results import Finding
+from rnnrewrite.rules.raising import raise_loops
 from rnnrewrite.rules.registry import RULES
 from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 from rnnrewrite.targets import Capability, Target
@@ -27,6 +28,7 @@ _MAX_ROUNDS = 3
 class Journal:
     """Findings and warnings, one per layer."""
 
+    notes: list[str] = field(default_factory=list)
     _findings: dict[tuple[str, str], Finding] = field(default_factory=dict)
     _warnings: dict[str, None] = field(default_factory=dict)
 
@@ -63,6 +65,8 @@ def examine(
     parts: Sequence[object], settings: Settings, rules: Sequence[Rule[Any]] = RULES
 ) -> tuple[Finding, ...]:
     journal = Journal()
+    for part in () if settings.target.has(Capability.TENSORFLOW) else parts:
+        raise_loops(part, settings, must_run=False)
     for rule in rules:
         for part in parts:
             # Not `applies`, by which a rule may also skip or improve a part for `convert` alone.
@@ -76,6 +80,8 @@ def examine(
 
 def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> None:
     """Edits the parts in place."""
+    for part in parts if settings.defer_lowering else ():
+        journal.warn(*raise_loops(part, settings, must_run=True))
     for _ in range(_MAX_ROUNDS):
         changed = False
         for rule, part in product(RULES, parts):

@@ -1,7 +1,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-from rnnrewrite.keras.masks import masked_layers
 from rnnrewrite.keras.metadata import KerasMetadata
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.passes.cells import make_generic, selects_cudnn
@@ -16,8 +15,8 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
 
     With `tanh`, `sigmoid`, a bias, no recurrent dropout, no unrolling and, for a GRU, `reset_after`, the
     layer calls a cuDNN op on any device of type GPU. DirectML has no kernel for it. MIOpen refuses the
-    padded form, which Keras 3 always uses and Keras 2 uses under a mask. So on `rocm`, a Keras 2 layer
-    that no mask reaches is left alone.
+    `CudnnRNNV3` op, which Keras 3 and tf-keras from 2.18 on always call. Earlier releases call it for
+    some masked batches. A file does not say which release will load it.
 
     `use_cudnn=False` is not saved with a model. A Keras 2 SavedModel has the same fault even when its
     graph is clean, because `load_model` builds the layers anew from `keras_metadata.pb`.
@@ -36,18 +35,16 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
     error = "No OpKernel was registered to support Op 'CudnnRNN'"
 
     def find(self, subject: KerasModel | KerasMetadata, settings: Settings, /) -> Iterator[Fault]:
-        on_rocm = settings.target.has(Capability.MIOPEN)
         if isinstance(subject, KerasMetadata):
-            for record in subject.records() if not on_rocm or subject.may_mask() else ():
+            for record in subject.records():
                 if selects_cudnn(record.kind, record.config):
                     yield _fault(record.owner, record.kind, partial(subject.make_generic, record))
             return
-        exposed = masked_layers(subject) if on_rocm and subject.release.generation == 2 else subject.layers()
         for member in subject.members():
             layers = [
                 layer
                 for layer in member.unwrapped()
-                if layer.role == "builtin" and selects_cudnn(layer.kind, layer.config) and layer in exposed
+                if layer.role == "builtin" and selects_cudnn(layer.kind, layer.config)
             ]
             if layers:
                 yield _fault(member.name, layers[0].kind, partial(make_generic, subject, layers))
@@ -55,5 +52,5 @@ class KerasSelectsCudnn(Rule[KerasModel | KerasMetadata]):
 
 def _fault(layer: str, kind: str, fix: partial[None]) -> Fault:
     return Fault(
-        layer, f"Keras builds it as {kind}, which takes cuDNN on a GPU", f"make it RNN({kind}Cell)", fix
+        layer, f"Keras builds it as {kind}, which takes cuDNN on a GPU", f"becomes RNN({kind}Cell)", fix
     )

@@ -21,6 +21,8 @@ class Settings:
     """Leave every recurrence as a marker node, for an exporter to lower."""
     expose_state: bool = False
     """Lift every loop that can be lifted, whatever the target."""
+    moves_text: bool = False
+    """The text front end will become a tokenizer."""
 
 
 class Severity(Enum):

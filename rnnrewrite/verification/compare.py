@@ -201,7 +201,7 @@ class _Judge:
         return max(errors)
 
     def _rounding_behind(self, call: Call, output: str, answer: NDArray[Any]) -> float | None:
-        """Returns the rounding error, in tolerances, that explains an answer's distance. None if none does."""
+        """Returns the rounding error, in tolerances, that explains an answer's distance, if any does."""
         expected = call.outputs[output]
         if call.name == LARGE_VALUES and self._coarse.gap(expected, answer).excess <= 1:
             return 1

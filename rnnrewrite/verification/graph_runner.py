@@ -13,6 +13,7 @@ from rnnrewrite.formats.session import open_session, variable_values
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import serving
+from rnnrewrite.graph.time_distributed import distributed_layers
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import FLOAT_TYPES, Node, attribute
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
@@ -31,6 +32,10 @@ def open_reference(
     specs, coarsest = {key: input_specs(model, module, key) for key in keys}, precision(module)
     ops = {key: frozenset(node.op for _, node in _behind(module, [key])) for key in keys}
     caveats, written = _shared_with_conversion(model, module), _written_variables(module, keys)
+    for layer in distributed_layers(module):
+        if layer.counts_rows and layer.graph.size(layer.inputs, 0) is None:
+            layer.count_steps()
+            caveats += (f"the same code saw on both sides that Keras miscounted the steps of {layer.scope}",)
     with loading():
         stand_ins = StandIns(module, options.gate_order, mends_masks=mends_masks)
         session = open_session(model, module)

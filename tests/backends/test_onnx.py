@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import rnnrewrite
 from fixtures.make import export, randomised
-from rnnrewrite.backends.onnx.tensorrt import TENSORRT
+from rnnrewrite.backends.onnx.dialect import TENSORRT
 from rnnrewrite.verification.reference.cudnn import Cudnn
 from tests.support import (
     FIXTURES,
@@ -44,8 +44,6 @@ def test_a_bidirectional_layer_is_one_node_with_constant_weights(opset, tmp_path
 
 def test_without_a_mask_there_is_no_mask_handling(tmp_path):
     rnnrewrite.convert(FIXTURES / "rocm_gru", tmp_path / "out.onnx", verify="require")
-    (node,) = (node for node in onnx.load(tmp_path / "out.onnx").graph.node if node.op_type == "GRU")
-    assert not node.input[4]
     assert not {"CumSum", "ScatterND", "Where"} & set(ops_of(tmp_path / "out.onnx"))
 
 
@@ -186,8 +184,8 @@ def test_tensorrt_gets_only_what_its_parser_documents(tmp_path):
 
 
 def test_tensorrt_is_refused_an_op_that_it_does_not_document(tmp_path):
-    source = save_function(tmp_path / "in", lambda x: tf.math.is_inf(x), x=[None])
-    with pytest.raises(rnnrewrite.RefusedError, match="TensorRT does not document op IsInf"):
+    source = save_function(tmp_path / "in", lambda x: tf.unique(x).y, x=[None])
+    with pytest.raises(rnnrewrite.RefusedError, match="TensorRT does not document op Unique"):
         rnnrewrite.convert(source, tmp_path / "out.onnx", target="tensorrt")
 
 

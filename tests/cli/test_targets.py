@@ -13,9 +13,19 @@ from fixtures.make import export, randomised
 from rnnrewrite import targets
 from tests.support import FIXTURES, ROOT, nodes_of, ops_of
 
-TARGETS = ["portable", "cpu", "rocm", "directml", "onnxruntime", "tensorrt", "litert"]
+TARGETS = [
+    "portable",
+    "cpu",
+    "rocm",
+    "directml",
+    "onnxruntime",
+    "onnxruntime-cuda",
+    "tensorrt",
+    "litert",
+    "litert-micro",
+]
 
-# For portable, cpu, rocm, directml, and the three other runtimes.
+# For portable, cpu, rocm, directml, and the other runtimes.
 FINDINGS = {
     "cuda_bilstm": ["RR101", "RR101", "RR101", "RR101", "RR101"],
     "rocm_gru": ["RR101", "RR101", "RR101", "RR101", "RR101"],

@@ -28,7 +28,7 @@ def test_it_reports_this_host(tmp_path, monkeypatch):
     [
         (Host("2.18.0", build="ROCm", has_gpu=True, keras={"keras": "3.7.0"}), {"rocm"}),
         (Host("2.10.0", build="ROCm", has_gpu=True, keras={"keras": "2.10.0"}), {"rocm"}),
-        (Host("2.15.0", build="ROCm", has_gpu=True, keras={"keras": "2.15.0"}), set()),
+        (Host("2.15.0", build="ROCm", has_gpu=True, keras={"keras": "2.15.0"}), {"rocm"}),
         (Host("2.10.0", directml=True, has_gpu=True, keras={"keras": "2.10.0"}), {"kernel"}),
         (Host("2.18.0", build="CUDA", has_gpu=True, keras={"keras": "3.7.0"}), {"padding"}),
         (Host("2.18.0", keras={"keras": "3.7.0"}, settings=_FIRST), set()),

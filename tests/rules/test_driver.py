@@ -25,9 +25,12 @@ def makes_a_cycle(module):
 @pytest.mark.parametrize(
     ("fix", "message"),
     [
-        (raises, "RR999 broken failed .KeyError"),
-        (leaves_a_dangling_input, "RR999 broken failed .*reads 'nowhere:output:0', which is missing"),
-        (makes_a_cycle, "RR999 broken failed .*depends on a cycle"),
+        (raises, "RR999 broken: internal error .KeyError"),
+        (
+            leaves_a_dangling_input,
+            "RR999 broken: internal error .*reads 'nowhere:output:0', which is missing",
+        ),
+        (makes_a_cycle, "RR999 broken: internal error .*depends on a cycle"),
         (lambda module: None, "did not settle"),
     ],
 )
@@ -39,6 +42,6 @@ def test_a_broken_pass_is_named_and_nothing_is_written(fix, message, tmp_path, m
             yield Fault("layer", "problem", "remedy", lambda: fix(module))
 
     monkeypatch.setattr("rnnrewrite.rules.driver.RULES", [Broken()])
-    with pytest.raises(rnnrewrite.RefusedError, match=message):
+    with pytest.raises(rnnrewrite.InternalError, match=message):
         rnnrewrite.convert(FIXTURES / "rocm_gru", tmp_path / "out", verify="off")
     assert not list(tmp_path.iterdir())

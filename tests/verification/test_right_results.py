@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,7 +11,9 @@ import tensorflow as tf
 import tf_keras
 
 from fixtures.make import export, host, randomised
-from rnnrewrite import RnnRewriteError, convert, verify
+from rnnrewrite import MismatchError, convert, verify
+from rnnrewrite.backends.frozen.history import Timeline
+from rnnrewrite.graph import ops
 from tests.keras.models import saved
 from tests.support import ROOT, load, normal, ops_of, save_function
 
@@ -57,11 +60,21 @@ def test_a_source_of_fixed_length_streams_in_chunks_of_any(chunk, output, tmp_pa
     assert verify(source, done.output).status == "verified"
 
 
-@pytest.mark.parametrize(("steps", "dilation", "shapes"), [(49, 1, {"x": (1, 49, 4)}), (None, 64, {})])
-def test_a_stream_that_forgets_a_convolutions_history_is_not_written(steps, dilation, shapes, tmp_path):
+@pytest.mark.parametrize(("steps", "dilation", "shapes"), [(49, 1, {"x": (1, 49, 4)}), (None, 512, {})])
+def test_a_stream_that_forgets_a_convolutions_history_is_not_written(
+    steps, dilation, shapes, tmp_path, monkeypatch
+):
+    def forgetful(timeline, convolution, batch):
+        with mock.patch.object(
+            ops, "concat", lambda parts, axis: stock_concat([parts[0] * 0, parts[1]], axis)
+        ):
+            stock(timeline, convolution, batch)
+
+    stock, stock_concat = Timeline._pad_with_state, ops.concat
+    monkeypatch.setattr(Timeline, "_pad_with_state", forgetful)
     convolution = keras.layers.Conv1D(3, 2, padding="causal", dilation_rate=dilation)
     source = saved(spotter(steps, convolution), tmp_path)
-    with pytest.raises(RnnRewriteError, match="fed in chunks"):
+    with pytest.raises(MismatchError, match="fed in chunks"):
         convert(source, tmp_path / "out.onnx", expose_state=True, input_shapes=shapes)
 
 

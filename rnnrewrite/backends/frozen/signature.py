@@ -36,6 +36,12 @@ class Frozen:
     reach: int = 0
     """The steps of history that its causal convolutions keep, added up."""
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What it takes to deploy the file."""
+
+    def dynamic_inputs(self) -> list[str]:
+        shapes = {name: self.module.top.shape(tensor) for name, tensor in self.inputs.items()}
+        return [name for name, shape in shapes.items() if shape is None or None in shape]
 
     def add_state(self, layer: str, dtype: int, shape: Shape) -> State:
         """Adds the input. The caller gives the output its tensor."""

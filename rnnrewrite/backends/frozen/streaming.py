@@ -1,10 +1,12 @@
-"""Makes the state of every forward layer an input and an output, so that a model can be fed in chunks."""
+"""Makes the state of every forward layer and causal convolution an input and an output, to feed chunks."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from rnnrewrite.backends.frozen.freeze import fix_input_shapes
+from rnnrewrite.backends.frozen.history import CausalConvolution, Lookout, Timeline
 from rnnrewrite.backends.frozen.signature import Frozen
-from rnnrewrite.errors import RefusedError
+from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.graph.expr import Expr, Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.trace import InputTracer, Value
@@ -27,15 +29,15 @@ def expose_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for graph, node, recurrence in layers
         if _needs_state(graph, recurrence, carried, tracer)
     ]
-    axis = _time_axis(top, _tensor(layers[0][2].inputs))
-    stepped = (each for _, _, layer in layers for each in (layer.inputs, layer.mask) if each is not None)
-    read = frozenset().union(*(tracer.inputs_behind(Value(top, _tensor(each))) for each in stepped)) - carried
-    sequences = _sequences(
-        {name: top.shape(t) or () for name, t in frozen.inputs.items() if t.node in read}, axis
-    )
+    axis, sequences = _stepped_inputs(frozen, [layer for _, _, layer in layers])
     if not fresh or not sequences:
-        return fix_input_shapes(frozen, shapes)
+        return keep_hidden_state(frozen, shapes)
 
+    timeline, convolutions = Timeline(frozen, list(sequences), axis), []
+    for found in timeline.across_steps():
+        if isinstance(found, Lookout):
+            raise RefusedError(f"it cannot be fed in chunks: {found.layer} {found.reason}")
+        convolutions.append(found)
     frozen.time_axis, frozen.sequences = axis, tuple(sequences)
     chunked = {name: (*shape[:axis], None, *shape[axis + 1 :]) for name, shape in sequences.items()}
     chunked |= shapes
@@ -49,11 +51,37 @@ def expose_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
                 [*node.input[: first + index], frozen.inputs[state.input], *node.input[first + index + 1 :]],
             )
             frozen.outputs[state.output] = Tensor(node.name, 1 + index)
+    timeline.keep_history(convolutions, batch)
     return fix_input_shapes(frozen, chunked)
 
 
+def keep_hidden_state(frozen: Frozen, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Exposes no more than the stateful layers' states, and warns of the history that they lack."""
+    layers = [layer for graph, _, layer in markers(frozen.module) if not graph.function]
+    if frozen.states and layers and frozen.module.top.find("Pad"):
+        axis, sequences = _stepped_inputs(frozen, layers)
+        with suppress(InputError):  # Its graph holds for one length only.
+            frozen.warnings += [
+                f"{found.layer}: this convolution's history is lost between calls, as it is in the source"
+                for found in Timeline(frozen, list(sequences), axis).across_steps()
+                if isinstance(found, CausalConvolution)
+            ]
+    fix_input_shapes(frozen, shapes)
+
+
+def _stepped_inputs(frozen: Frozen, layers: list[Recurrence]) -> tuple[int, dict[str, Shape]]:
+    """Returns the time axis of the model's inputs, and the shapes of those that the layers step through."""
+    top, tracer = frozen.module.top, InputTracer()
+    axis = _time_axis(top, _tensor(layers[0].inputs))
+    stepped = (each for layer in layers for each in (layer.inputs, layer.mask) if each is not None)
+    read = frozenset().union(*(tracer.inputs_behind(Value(top, _tensor(each))) for each in stepped))
+    read -= {frozen.inputs[state.input].node for state in frozen.states}
+    shapes = {name: top.shape(tensor) or () for name, tensor in frozen.inputs.items() if tensor.node in read}
+    return axis, _sequences(shapes, axis)
+
+
 def _sequences(shapes: dict[str, Shape], axis: int) -> dict[str, Shape]:
-    """Of the inputs that the layers read, those with as many steps as the one of the highest rank."""
+    """Picks the inputs with as many steps as the one of the highest rank."""
     candidates = {name: shape for name, shape in shapes.items() if len(shape) > 1}
     steps = max(candidates.values(), key=len)[axis] if candidates else None
     return {name: shape for name, shape in candidates.items() if shape[axis] == steps}
@@ -65,7 +93,7 @@ def _tensor(operand: Expr) -> Tensor:
 
 
 def _needs_state(graph: Graph, recurrence: Recurrence, carried: set[str], tracer: InputTracer) -> bool:
-    """False for a stateful layer, which has its inputs and outputs already."""
+    """Whether a layer needs state inputs and outputs. A stateful one has them already."""
     refusal = f"the state of {recurrence.layer} cannot be exposed"
     if recurrence.backward:
         raise RefusedError(f"{refusal}: it runs backward, so its first step needs the last chunk")
@@ -82,7 +110,7 @@ def _needs_state(graph: Graph, recurrence: Recurrence, carried: set[str], tracer
 
 
 def _time_axis(graph: Graph, time_major: Tensor) -> int:
-    """Of the model's inputs, taking the layers before the first recurrent one to keep it in place."""
+    """Finds the inputs' time axis, taking the layers before the first recurrent one to keep it in place."""
     axis = 0
     while (node := graph.producer(time_major, "Transpose", "Cast")) is not None:
         time_major, *order = graph.inputs(node)

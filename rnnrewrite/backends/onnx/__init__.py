@@ -1,22 +1,37 @@
 """ONNX, for onnxruntime and TensorRT."""
 
+import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from rnnrewrite.backends import Backend
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.onnx.dialect import Dialect
-from rnnrewrite.backends.onnx.lowering import lower_to_onnx, why_not_native
+from rnnrewrite.backends.onnx.lowering import lower_to_onnx, why_not_native, why_not_on_cudnn
 from rnnrewrite.backends.onnx.running import open_onnx
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.options import ExportOptions, Format, ReadOptions
 from rnnrewrite.recurrence import Cell, Recurrence, Result
+from rnnrewrite.recurrence.marker import markers
 from rnnrewrite.runner import Runner
 
+_UNSUPPORTED = "Tensorflow op [{}] is not supported"
 _ERRORS = {
-    "RR101": "Tensorflow op [CudnnRNNV3] is not supported",
+    "RR101": _UNSUPPORTED.format("CudnnRNNV3"),
+    "RR102": "none: tf2onnx passes over the twin, and makes a Loop of a layer that has a mask",
+    "RR103": _UNSUPPORTED.format("CudnnRNNCanonicalToParams"),
+    "RR104": _UNSUPPORTED.format("CudnnRNNV2"),
+    "RR105": _UNSUPPORTED.format("CudnnRNNV3"),
+    "RR202": "none: the model cannot be run on a CPU to compare the ONNX file with",
+    "RR203": "none: the model cannot be run on a CPU to compare the ONNX file with",
     "RR302": "indices element out of data bounds",
+    "RR501": _UNSUPPORTED.format("..."),
 }
+_LACKS = re.compile(
+    r"String(Split|Join|Lower|Upper|Strip|NGrams|Format|Length|To).*|(Static)?Regex.*|Substr|ReduceJoin|Unicode.*"
+    r"|Decode.*|Parse.*Example.*|ReadFile|CTC(Loss|BeamSearch).*|Mfcc|AudioSpectrogram"
+)
 
 
 @dataclass(frozen=True)
@@ -34,16 +49,34 @@ class Onnx(Backend):
         obstacle = self.obstacle(cell, dtype)
         return f"a loop, since {obstacle}" if obstacle else f"ONNX's {cell.kind.value} op"
 
-    def lower(self, recurrence: Recurrence) -> Result:
-        stays_a_loop = self.obstacle(recurrence.cell, recurrence.dtype)
-        return super().lower(recurrence) if stays_a_loop else lower_to_onnx(recurrence)
+    def lacks(self, op: str) -> bool:
+        return bool(_LACKS.fullmatch(op))
+
+    def lower(self, recurrence: Recurrence, may_be_empty: bool = True) -> Result:
+        if self.obstacle(recurrence.cell, recurrence.dtype):
+            return super().lower(recurrence)
+        return lower_to_onnx(recurrence, self.dialect, may_be_empty=may_be_empty)
 
     def write(self, frozen: Frozen, path: Path, format: Format, options: ExportOptions) -> None:
         from rnnrewrite.backends.onnx.writing import write_onnx
 
         frozen.drop_control_edges()
-        frozen.lower(self.lower)
+        self._tell_where_nodes_run(frozen)
+        frozen.lower(partial(self.lower, may_be_empty=bool(frozen.dynamic_inputs())))
         write_onnx(frozen, path, self.dialect, options.opset)
+
+    def _tell_where_nodes_run(self, frozen: Frozen) -> None:
+        for _, _, layer in markers(frozen.module):
+            if self.obstacle(layer.cell, layer.dtype):
+                continue
+            if self.dialect.has_only_cudnn and (reason := why_not_on_cudnn(layer)):
+                frozen.warnings.append(
+                    f"{layer.layer}: {self.dialect.runtime} runs it on the CPU, since {reason}"
+                )
+            if self.dialect.suits_openvino and layer.mask is not None and not why_not_on_cudnn(layer):
+                frozen.notes.append(
+                    "on an NVIDIA GPU its masked layers would run on the CPU; use --target onnxruntime-cuda"
+                )
 
     def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:
         return {DEFAULT_SIGNATURE: open_onnx(path)}

@@ -1,15 +1,54 @@
-"""What one runtime that reads ONNX takes, where runtimes differ."""
+"""What each runtime that reads ONNX takes, where runtimes differ. docs/targets.md cites the sources."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """The defaults are onnxruntime's."""
+    """The defaults are those of onnxruntime on a CPU."""
 
     runtime: str = "onnxruntime"
-    opsets: range = range(13, 19)
     ops: frozenset[str] | None = None
     """The only ops that it takes, if it lacks some."""
+    recent_ops: Mapping[str, str] = field(default_factory=dict)
+    """Those that a release which is still in use lacks, each with that release."""
+    lacks_activations: tuple[str, ...] = ()
     coefficients_by_position: bool = False
     """It gives the nth alpha to the nth activation, and not to the nth that takes one."""
+    suits_openvino: bool = True
+    """Masked nodes carry a clip, without which OpenVINO ignores their lengths."""
+    has_only_cudnn: bool = False
+    """It hands the CPU any recurrent node that cuDNN cannot run."""
+    plans_ahead: bool = False
+    """It builds an engine, for which a loop needs a trip count, and sums must be of floats."""
+
+
+CUDA = Dialect("onnxruntime's CUDA provider", suits_openvino=False, has_only_cudnn=True)
+
+_ADDED_BY_TENSORRT_10 = (
+    "CastLike DeformConv Gelu GroupNormalization Hardmax IsInf LayerNormalization Mish".split()
+)
+_IN_TENSORRT_8_5 = """
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu
+    Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DepthToSpace DequantizeLinear
+    Div Dropout Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND
+    Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample HardSigmoid
+    HardSwish Identity If InstanceNormalization IsNaN LRN LSTM LeakyRelu Less LessOrEqual Log LogSoftmax
+    Loop LpNormalization LpPool MatMul Max MaxPool Mean MeanVarianceNormalization Min Mod Mul Neg
+    NonMaxSuppression NonZero Not OneHot Or PRelu Pad Pow QuantizeLinear RNN RandomNormal RandomNormalLike
+    RandomUniform RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
+    RoiAlign Round Scan Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice
+    Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK
+    Transpose Trilu Unsqueeze Upsample Where Xor
+    """.split()
+TENSORRT = Dialect(
+    "TensorRT",
+    ops=frozenset(_IN_TENSORRT_8_5 + _ADDED_BY_TENSORRT_10),
+    recent_ops=dict.fromkeys(_ADDED_BY_TENSORRT_10, "TensorRT 8.5"),
+    lacks_activations=("linear",),
+    coefficients_by_position=True,
+    suits_openvino=False,
+    plans_ahead=True,
+)

@@ -1,5 +1,6 @@
 """ONNX's LSTM, GRU and RNN. The node itself is opaque until `nodes` writes it out."""
 
+from functools import partial
 from typing import Any
 
 from rnnrewrite.backends.onnx.dialect import Dialect
@@ -15,6 +16,7 @@ from rnnrewrite.recurrence.marker import opaque
 _NO_CLIP = 1e30
 """OpenVINO ignores sequence_lens under dynamic sizes, unless a clip steers it off its fused kernel."""
 
+_STATES = ("initial_h", "initial_c")
 _GATE_ORDER = {Kind.LSTM: (0, 3, 1, 2), Kind.GRU: (0, 1, 2), Kind.RNN: (0,)}
 _NAMES = {
     "elu": "Elu",
@@ -47,6 +49,10 @@ def why_not_native(cell: Cell, dtype: int, dialect: Dialect) -> str | None:
         return f"onnxruntime's {cell.kind.value} overflows in softplus above 88"
     if unknown := [activation.name for activation in cell.activations if activation.name not in _NAMES]:
         return f"ONNX's {cell.kind.value} has no {unknown[0]} activation"
+    if lacking := [each.name for each in cell.activations if each.name in dialect.lacks_activations]:
+        return f"{dialect.runtime}'s {cell.kind.value} has no {lacking[0]} activation"
+    if cell.clip is not None:
+        return "ONNX's LSTM clips the gates, and not the cell's state"
     if dtype == DOUBLE:
         return f"the runtimes have no float64 kernel for ONNX's {cell.kind.value}"
     if dialect.coefficients_by_position and any(
@@ -54,6 +60,16 @@ def why_not_native(cell: Cell, dtype: int, dialect: Dialect) -> str | None:
     ):
         return f"{dialect.runtime} and onnxruntime would share out its activations' coefficients differently"
     return None
+
+
+def why_not_on_cudnn(recurrence: Recurrence) -> str | None:
+    """Says why onnxruntime's CUDA provider would hand a node to the CPU, by `RNNNeedFallbackToCPU`."""
+    cell = recurrence.cell
+    if cell.activations != Cell(cell.kind, cell.units).activations:
+        return "its activations are not the default ones"
+    if cell.kind is Kind.GRU and not cell.reset_after:
+        return "it is a GRU without reset_after"
+    return "it has peepholes" if cell.peepholes else None
 
 
 def _attributes(cell: Cell) -> dict[str, Any]:
@@ -67,14 +83,17 @@ def _attributes(cell: Cell) -> dict[str, Any]:
             attributes[f"activation_{name}"] = (
                 values[:1] * len(cell.activations) if len(set(values)) == 1 else values
             )
-    if cell.reset_after:
-        attributes["linear_before_reset"] = 1
+    if cell.kind is Kind.GRU:  # The CUDA provider looks for a 0 only where the attribute is present.
+        attributes["linear_before_reset"] = int(cell.reset_after)
     return attributes
 
 
-@in_single_precision
-@without_projection
-def lower_to_onnx(recurrence: Recurrence) -> Result:
+def lower_to_onnx(recurrence: Recurrence, dialect: Dialect, *, may_be_empty: bool) -> Result:
+    lower = partial(_lower, dialect=dialect, may_be_empty=may_be_empty)
+    return in_single_precision(without_projection(lower))(recurrence)
+
+
+def _lower(recurrence: Recurrence, dialect: Dialect, may_be_empty: bool) -> Result:
     cell, weights, dtype = recurrence.cell, recurrence.weights, recurrence.dtype
 
     def reordered(gates_first: Expr) -> Expr:
@@ -89,43 +108,51 @@ def lower_to_onnx(recurrence: Recurrence) -> Result:
         "R": reordered(ops.transpose(weights.recurrent_kernel, 1, 0)),
         "B": ops.concat([reordered(weights.bias), recurrent_bias], 0),
     }
+    if weights.peepholes is not None:
+        to_i, to_f, to_o = ops.split(weights.peepholes, 3, 0)
+        per_direction["P"] = ops.concat([to_i, to_o, to_f], 0)
     packing = None if recurrence.mask is None else Packing(recurrence)
-    inputs, lengths = recurrence.inputs, None
+    per_row = dict(zip(_STATES, recurrence.initial))
+    inputs, batch = recurrence.inputs, recurrence.batch
     if packing is not None:
-        inputs, lengths = packing.inputs, op("Maximum", packing.lengths, 1)
-    elif cell.kind is Kind.GRU:  # Without lengths it aborts on no steps as well.
-        lengths = op("Fill", ops.vector(recurrence.batch), recurrence.steps)
-
-    # onnxruntime aborts its process on an empty batch. That is passed as one row of no steps, with no copy.
-    rows = op("Maximum", recurrence.batch, 1)
-
-    def at_least_one_row(value: Expr, dtype: int, *row: int) -> Expr:
-        return _first(ops.concat([value, ops.full([1, *row], 0, dtype)], 0), rows)
-
-    for name, state in zip(("initial_h", "initial_c"), recurrence.initial):
-        per_direction[name] = at_least_one_row(state, dtype, cell.units)
+        inputs, per_row["sequence_lens"] = packing.inputs, op("Maximum", packing.lengths, 1)
+    if may_be_empty:
+        inputs, per_row = _never_empty(recurrence, inputs, per_row)
+    per_direction |= {name: per_row.pop(name) for name in _STATES if name in per_row}
     operands = {
-        "X": ops.reshape(inputs, -1, rows, ops.size(weights.kernel, 0)),
+        "X": inputs,
         **{name: ops.expand(value, 0) for name, value in per_direction.items()},
-        **({} if lengths is None else {"sequence_lens": at_least_one_row(lengths, INT32)}),
+        **per_row,
     }
     description = {
         "op": cell.kind.value,
         "operands": list(operands),
-        "attributes": _attributes(cell) | ({} if packing is None else {"clip": _NO_CLIP}),
+        "attributes": _attributes(cell) | ({"clip": _NO_CLIP} if packing and dialect.suits_openvino else {}),
         "backward": recurrence.backward,
     }
     node = opaque(description, list(operands.values()), [dtype] * (1 + len(recurrence.initial)))
-    final = [
-        _first(ops.reshape(node[1 + at], -1, cell.units), recurrence.batch)
-        for at in range(len(recurrence.initial))
-    ]
+    final = [ops.reshape(node[1 + at], -1, cell.units) for at in range(len(recurrence.initial))]
+    if may_be_empty:
+        final = [_first(state, batch) for state in final]
     if packing is None:
-        # After no steps onnxruntime gives zeros, and a stream would lose its state.
-        stepped = op("Greater", recurrence.steps, 0)
-        final = [ops.select(stepped, *states) for states in zip(final, recurrence.initial)]
-        return Result(ops.reshape(node[0], recurrence.steps, -1, cell.units), tuple(final))
+        outputs = ops.reshape(node[0], recurrence.steps, -1 if may_be_empty else batch, cell.units)
+        return Result(outputs, tuple(final))
     return Result(packing.outputs(node[0]), tuple(map(packing.unless_empty, final, recurrence.initial)))
+
+
+def _never_empty(
+    recurrence: Recurrence, inputs: Expr, per_row: dict[str, Expr]
+) -> tuple[Expr, dict[str, Expr]]:
+    """Passes an empty batch as one row of no steps, with no copy. onnxruntime would abort its process."""
+    if recurrence.cell.kind is Kind.GRU:  # Without lengths its kernel aborts on no steps as well.
+        per_row = {"sequence_lens": op("Fill", ops.vector(recurrence.batch), recurrence.steps)} | per_row
+    rows, features = op("Maximum", recurrence.batch, 1), ops.size(recurrence.weights.kernel, 0)
+    # This fails on rows of no steps, as Keras does. The kernels would return zeros for their states.
+    inputs = ops.reshape(inputs, recurrence.steps, -1, features)
+    blanks = dict.fromkeys(_STATES, ops.full([1, recurrence.cell.units], 0, recurrence.dtype))
+    blanks["sequence_lens"] = ops.constant([0], INT32)
+    extended = {name: _first(ops.concat([value, blanks[name]], 0), rows) for name, value in per_row.items()}
+    return ops.reshape(inputs, -1, rows, features), extended
 
 
 def _first(value: Expr, rows: Expr) -> Expr:

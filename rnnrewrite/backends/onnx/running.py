@@ -17,6 +17,8 @@ def start_session(path: Path) -> Any:
 
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _FATAL
+    # Its idle threads would take the processor from TensorFlow, which runs in turns with it.
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
 
 

@@ -14,37 +14,45 @@ from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.onnx import handlers
 from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
 from rnnrewrite.backends.onnx.dialect import Dialect
+from rnnrewrite.backends.onnx.loops import prepare_loops
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
 from rnnrewrite.backends.onnx.running import start_session
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
-from rnnrewrite.graph.emit import Emitter
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.emit import Emitter, replace
 from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported
-from rnnrewrite.graph.values import BFLOAT16, attribute
+from rnnrewrite.graph.values import BFLOAT16, BOOL, FLOAT, INT32, INT64, attribute
 from rnnrewrite.version import __version__
 
 DEFAULT_OPSET = 15
+_OPSETS = range(13, 19)
 
 
 def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) -> None:
     """Writes a lowered signature. Weights that need it go to a second file beside `path`."""
     opset = opset or DEFAULT_OPSET
-    allowed = dialect.opsets
-    if opset not in allowed:
-        raise InputError(
-            f"--opset {opset} is not supported for {dialect.runtime}: "
-            f"choose from {allowed[0]} to {allowed[-1]}"
-        )
+    if opset not in _OPSETS:
+        raise InputError(f"--opset {opset} is not supported: choose from {_OPSETS[0]} to {_OPSETS[-1]}")
+    for name, tensor in frozen.inputs.items():
+        if frozen.module.top.shape(tensor) is None:
+            raise RefusedError(
+                f"ONNX needs the rank of input {name!r}, which is not known; pass --input-shape"
+            )
     if shared := frozen.inputs.keys() & frozen.outputs.keys():
         raise RefusedError(f"{min(shared)!r} names both an input and an output, which ONNX cannot express")
+    prepare_loops(frozen)
     if any(attribute(node, "DstT") == BFLOAT16 for _, node in frozen.module.find("Cast")):
         widen_to_float32(frozen)
     handlers.compare_strings_by_lookup(frozen)
+    if dialect.plans_ahead:
+        _count_in_floats(frozen)
     frozen.fold_constants()
     model, interface = _convert(frozen, opset)
     write_recurrent_nodes(model)
     _require_known_ops(model, dialect)
+    frozen.warnings += dict.fromkeys(_cautions(model, dialect))
     canonicalize(model.graph, interface)
     _save(model, frozen, path)
     try:
@@ -52,6 +60,32 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) 
         start_session(path)
     except Exception as error:
         raise RefusedError(f"tf2onnx wrote a graph that onnxruntime cannot load: {brief(error)}") from error
+
+
+def _count_in_floats(frozen: Frozen) -> None:
+    """Sums flags as floats, which count exactly to 2^24. TensorRT 8.5 has no ReduceSum of integers."""
+    for graph, node in list(frozen.module.find("Sum")):
+        flags, axes = graph.inputs(node)
+        cast = graph.producer(flags, "Cast")
+        if cast is not None and attribute(cast, "SrcT") == BOOL and attribute(node, "T") in (INT32, INT64):
+            keeps = attribute(node, "keep_dims", False)
+            total = op("Sum", ops.cast(Leaf(graph.inputs(cast)[0]), FLOAT), Leaf(axes), keep_dims=keeps)
+            replace(graph, node, {0: ops.cast(total, attribute(node, "T"))})
+    frozen.commit()
+
+
+def _cautions(model: Any, dialect: Dialect) -> Iterator[str]:
+    graphs = list(all_graphs(model.graph))
+    constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    for node in (node for graph in graphs for node in graph.node):
+        if release := dialect.recent_ops.get(node.op_type):
+            yield f"{release} lacks the op {node.op_type}"
+        if dialect.plans_ahead and node.op_type == "Loop":
+            count = constants.get(node.input[0])
+            if not node.input[0] or (count and onnx.numpy_helper.to_array(count).item() >= 2**31 - 1):
+                yield f"a Loop has no trip count, so {dialect.runtime} sizes what it collects at 1,024 steps"
+    if dialect.plans_ahead and any(not each.domain and each.version > 17 for each in model.opset_import):
+        yield "TensorRT 8.5 reads opsets up to 17"
 
 
 def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:

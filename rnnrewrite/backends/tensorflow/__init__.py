@@ -49,7 +49,7 @@ class TensorFlow(Backend):
         if isinstance(model, KerasModel):
             return format in _OF_LAYERS
         is_saved_model = model.source.container is Container.SAVED_MODEL
-        return is_saved_model and format is Format.SAVEDMODEL and not options.expose_state
+        return is_saved_model and format is Format.SAVEDMODEL and not (options.expose_state or model.is_cut)
 
     def write_whole(self, model: Model, path: Path, format: Format, options: ReadOptions) -> list[str]:
         if isinstance(model, KerasModel):

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.errors import RnnRewriteError, brief
-from rnnrewrite.formats.checkpoint import require_restorable
 from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import GraphModel
-from rnnrewrite.formats.session import open_session, outside_effect
+from rnnrewrite.formats.session import literal_path, open_session, outside_effect
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.values import numpy_type
@@ -62,10 +61,9 @@ def open_saved(
         ):
             session = open_session(model, module, any_device=any_device)
             return {key: Runner(specs[key], partial(fetch, session, module, key)) for key in keys}
-        require_restorable(model.checkpoint)
         device = None if any_device else "CPU"
-        with tf.device(device):
-            loaded = tf.saved_model.load(str(model.source.path), list(module.meta_graph.meta_info_def.tags))
+        with tf.device(device), literal_path(model.source.path) as path:
+            loaded = tf.saved_model.load(str(path), list(module.meta_graph.meta_info_def.tags))
     return {key: Runner(specs[key], partial(_call, loaded, key, device)) for key in keys}
 
 

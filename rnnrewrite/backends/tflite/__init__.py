@@ -1,21 +1,38 @@
-"""TFLite flatbuffers, for LiteRT."""
+"""TFLite flatbuffers, for LiteRT and TFLite Micro."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from rnnrewrite.backends import Backend
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.tflite.running import open_tflite
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
+from rnnrewrite.graph.values import DOUBLE
 from rnnrewrite.options import ExportOptions, Format, ReadOptions
 from rnnrewrite.recurrence import Cell
 from rnnrewrite.runner import Runner
 
+_NO_BUILTIN = "'tf.{}' op is neither a custom op nor a flex op"
 _ERRORS = {
-    "RR101": "'tf.CudnnRNNV3' op is neither a custom op nor a flex op",
+    "RR101": _NO_BUILTIN.format("CudnnRNNV3"),
+    "RR102": "none: the converter passes over the twin, and is left with the generic loop",
+    "RR103": _NO_BUILTIN.format("CudnnRNNCanonicalToParams"),
+    "RR104": _NO_BUILTIN.format("CudnnRNNV2"),
+    "RR105": _NO_BUILTIN.format("CudnnRNNV3"),
+    "RR202": _NO_BUILTIN.format("Conv2D"),
+    "RR203": _NO_BUILTIN.format("Conv2D"),
     "RR301": "Lowering tensor list ops is failed. Please consider using Select TF ops",
+    "RR302": "gather index out of bounds",
+    "RR501": _NO_BUILTIN.format("..."),
 }
+_LACKS = re.compile(
+    r"String.*|AsString|(Static)?Regex.*|Substr|ReduceJoin|Unicode.*"
+    r"|Decode.*|Parse.*Example.*|ReadFile|CTC(Loss|BeamSearch).*|Mfcc|AudioSpectrogram"
+)
 
 
+@dataclass(frozen=True)
 class Tflite(Backend):
     formats = (Format.TFLITE,)
     flags = (
@@ -24,6 +41,16 @@ class Tflite(Backend):
     )
     errors = _ERRORS
 
+    micro: bool = False
+
+    def lacks(self, op: str) -> bool:
+        return bool(_LACKS.fullmatch(op)) or (self.micro and op.startswith("LookupTable"))
+
+    def refusal(self, dtype: int) -> str | None:
+        if dtype == DOUBLE:
+            return "TFLite has no float64 kernels; write ONNX, or rebuild the model in float32"
+        return None
+
     def form_of(self, cell: Cell, dtype: int, features: int | None) -> str:
         return "builtin TFLite ops"
 
@@ -31,7 +58,11 @@ class Tflite(Backend):
         from rnnrewrite.backends.tflite.writing import write_tflite
 
         frozen.drop_control_edges()
-        write_tflite(frozen, path)
+        write_tflite(frozen, path, for_micro=self.micro)
 
     def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:
+        if self.micro:
+            from rnnrewrite.backends.tflite.micro import open_micro
+
+            return {DEFAULT_SIGNATURE: open_micro(path)}
         return {DEFAULT_SIGNATURE: open_tflite(path)}

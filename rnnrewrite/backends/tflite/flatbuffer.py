@@ -9,6 +9,7 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
 _ALIGNMENT = 16
+_BUILTIN_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 class _Aligned:
@@ -37,6 +38,9 @@ class TfliteFile:
     def operators(self) -> Iterator[tuple[Any, Any]]:
         """Each with its subgraph."""
         return ((graph, operator) for graph in self.model.subgraphs for operator in graph.operators or ())
+
+    def builtin_name(self, operator: Any) -> str:
+        return _BUILTIN_NAMES[self.model.operatorCodes[operator.opcodeIndex].builtinCode]
 
     def custom_operators(self) -> Iterator[tuple[Any, Any, str]]:
         """Each with its subgraph, and the name of the TensorFlow op that it was."""

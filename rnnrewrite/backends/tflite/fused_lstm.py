@@ -30,7 +30,7 @@ def lower_to_fused_lstm(recurrence: Recurrence, use: Use) -> Result:
     def lower(forward: Recurrence) -> Result:
         weights = forward.weights
         operands = [
-            ops.reshape(forward.inputs, steps, batch, -1),
+            ops.reshape(forward.inputs, steps, batch, forward.features or -1),
             *ops.split(ops.transpose(weights.kernel, 1, 0), 4, 0),
             *ops.split(ops.transpose(weights.recurrent_kernel, 1, 0), 4, 0),
             *ops.split(weights.bias, 4, 0),

@@ -9,6 +9,7 @@ import tensorflow as tf
 from rnnrewrite.backends.frozen.precision import widen_to_float32
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.tensorflow.writing import write_saved_model
+from rnnrewrite.backends.tflite import micro
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
 from rnnrewrite.backends.tflite.fused_operators import write_fused_lstms
 from rnnrewrite.backends.tflite.lowering import lower_layers
@@ -19,17 +20,26 @@ from rnnrewrite.native_log import without_native_log
 _LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"
 
 
-def write_tflite(frozen: Frozen, path: Path) -> None:
+def write_tflite(frozen: Frozen, path: Path, *, for_micro: bool) -> None:
+    if for_micro:
+        micro.require_fixed_sizes(frozen)
     frozen.require_one_protobuf("TensorFlow's TFLite converter")
     lower_layers(frozen)
     respell_ops(frozen)
+    if for_micro:
+        micro.avoid_missing_kernels(frozen)
     frozen.fold_constants()
     widen_to_float32(frozen)
     file = TfliteFile(_convert(frozen))
     write_fused_lstms(file)
     _require_builtins(file, frozen)
     _require_signature(file, frozen)
+    methods = micro.fit_file(file) if for_micro else []
     path.write_bytes(file.serialize())
+    if for_micro:
+        frozen.notes.append(f"register {len(methods)} ops: {', '.join(methods)}")
+        if arena := micro.arena_bytes(path):
+            frozen.notes.append(f"the arena takes {arena:,} bytes on this host, with the reference kernels")
 
 
 def _convert(frozen: Frozen) -> bytes:

@@ -1,0 +1,135 @@
+"""TFLite Micro, which has few kernels for booleans, and trusts the shapes that a file records."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from rnnrewrite.errors import InputError, RefusedError, brief
+from rnnrewrite.graph import ops
+from rnnrewrite.graph.emit import dtype_of, replace
+from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
+from rnnrewrite.graph.graph import Graph
+from rnnrewrite.graph.values import BOOL, FLOAT, INT32, Node, attribute
+from rnnrewrite.native_log import without_native_log
+from rnnrewrite.runner import Arrays, CannotRun, InputSpec, Runner
+
+_METHODS = """
+    Abs Add AddN ArgMax ArgMin AveragePool2D BatchMatMul BatchToSpaceNd BroadcastArgs BroadcastTo Cast Ceil
+    Concatenation Conv2D Cos CumSum DepthToSpace DepthwiseConv2D Dequantize Div DynamicUpdateSlice Elu
+    EmbeddingLookup Equal Exp ExpandDims Fill Floor FloorDiv FloorMod FullyConnected Gather GatherNd Greater
+    GreaterEqual HardSwish If L2Normalization L2Pool2D LeakyRelu Less LessEqual Log LogSoftmax LogicalAnd
+    LogicalNot LogicalOr Logistic MaxPool2D Maximum Mean Minimum MirrorPad Mul Neg NotEqual Pack Pad PadV2
+    Prelu Quantize ReduceAll ReduceMax ReduceMin Relu Relu6 Reshape ResizeBilinear ResizeNearestNeighbor
+    ReverseV2 Round Rsqrt SelectV2 Shape Sin Slice Softmax SpaceToBatchNd SpaceToDepth Split SplitV Sqrt
+    Square SquaredDifference Squeeze StridedSlice Sub Sum Svdf Tanh Transpose TransposeConv
+    UnidirectionalSequenceLSTM Unpack While ZerosLike
+""".split()
+_REGISTRATIONS = {method.upper(): f"Add{method}" for method in _METHODS}
+"""The method of `MicroMutableOpResolver` for each builtin that it has, by the builtin's letters."""
+
+_ON_FLAGS = ("BroadcastTo", "ConcatV2", "GatherV2", "Pad", "ReverseV2", "SelectV2", "Tile", "Transpose")
+_ARENA_BYTES = 1 << 28
+"""Far more than any microcontroller has."""
+
+
+def require_fixed_sizes(frozen: Frozen) -> None:
+    if dynamic := frozen.dynamic_inputs():
+        sizes = (str(size or "SIZE") for size in frozen.module.top.shape(frozen.inputs[dynamic[0]]) or ())
+        raise InputError(f"TFLite Micro needs fixed sizes: pass --input-shape {dynamic[0]}={','.join(sizes)}")
+
+
+def avoid_missing_kernels(frozen: Frozen) -> None:
+    """Moves and reduces masks as floats, and selects by broadcasting."""
+    for graph, node in list(frozen.module.find("All", "Any", "Select", *_ON_FLAGS)):
+        operands: list[Expr] = [Leaf(tensor) for tensor in graph.inputs(node)]
+        if node.op == "Select":
+            # A vector of flags picks whole rows.
+            missing = op("Rank", operands[1]) - op("Rank", operands[0])
+            shape = ops.concat([op("Shape", operands[0]), ops.full([missing], 1, INT32)], 0)
+            replace(graph, node, {0: ops.select(op("Reshape", operands[0], shape), *operands[1:])})
+        elif node.op in ("All", "Any") or BOOL in (attribute(node, "T"), attribute(node, "Tparams")):
+            replace(graph, node, {0: op("Greater", _on_floats(graph, node), 0.5)})
+    frozen.commit()
+
+
+def _on_floats(graph: Graph, node: Node) -> Expr:
+    """Returns the node's op on ones and zeros. They are selected, since the converter would undo a cast."""
+    one = ops.constant(1, FLOAT)
+    operands = [
+        ops.select(Leaf(tensor), one, 0)
+        if dtype_of(graph, tensor) == BOOL and (at or node.op != "SelectV2")
+        else Leaf(tensor)
+        for at, tensor in enumerate(graph.inputs(node))
+    ]
+    attrs = {name: node.attr[name] for name in ("keep_dims", "batch_dims") if name in node.attr}
+    return Operation({"All": "Min", "Any": "Max"}.get(node.op, node.op), tuple(operands), attrs)
+
+
+def fit_file(file: TfliteFile) -> list[str]:
+    """Refuses what TFLite Micro cannot run, and returns the resolver's methods that the file needs."""
+    needed = set()
+    for graph, operator in file.operators():
+        if file.builtin_name(operator) == "SELECT":  # The converter's spelling where nothing is broadcast.
+            operator.opcodeIndex = file.operator("SELECT_V2", [], []).opcodeIndex
+            operator.builtinOptions, operator.builtinOptionsType = None, 0
+        name, result = file.builtin_name(operator), graph.tensors[operator.outputs[0]]
+        place = f"op {name} (tensor {result.name.decode().rpartition(';')[2]!r})"
+        if name.replace("_", "") not in _REGISTRATIONS:
+            raise RefusedError(f"TFLite Micro has no kernel for {place}; use --target litert")
+        if not result.hasRank or (result.shapeSignature is not None and -1 in result.shapeSignature):
+            raise RefusedError(f"TFLite Micro needs fixed sizes, and those of {place} depend on the values")
+        needed.add(_REGISTRATIONS[name.replace("_", "")])
+    return sorted(needed)
+
+
+def arena_bytes(path: Path) -> int | None:
+    """Measures the memory that the file needs on this host, or returns None without the runtime."""
+    try:
+        interpreter = _interpreter(path)
+    except CannotRun:
+        return None
+    with without_native_log() as log:
+        interpreter.print_allocations()
+    used = re.search(r"Arena allocation total (\d+)", "".join(log))
+    return int(used[1]) if used else None
+
+
+def open_micro(path: Path) -> Runner:
+    interpreter, model = _interpreter(path), TfliteFile(path.read_bytes()).model
+    (signature,), graph = model.signatureDefs, model.subgraphs[0]
+    inputs, outputs = (
+        dict(sorted((entry.name.decode(), list(listed).index(entry.tensorIndex)) for entry in entries))
+        for entries, listed in ((signature.inputs, graph.inputs), (signature.outputs, graph.outputs))
+    )
+    details = {name: interpreter.get_input_details(index) for name, index in inputs.items()}
+
+    def run(feed: Arrays) -> Arrays:
+        for name, index in inputs.items():
+            interpreter.set_input(np.ascontiguousarray(feed[name]), index)
+        with without_native_log():
+            interpreter.invoke()
+        return {name: interpreter.get_output(index).copy() for name, index in outputs.items()}
+
+    specs = {
+        name: InputSpec(np.dtype(each["dtype"]), tuple(map(int, each["shape"])))
+        for name, each in details.items()
+    }
+    return Runner(specs, run)
+
+
+def _interpreter(path: Path) -> Any:
+    try:
+        from tflite_micro.python.tflite_micro.runtime import Interpreter
+    except ImportError:
+        raise CannotRun("TFLite Micro is not installed; install rnnrewrite's micro extra") from None
+    try:
+        with without_native_log() as log:
+            return Interpreter.from_file(str(path), arena_size=_ARENA_BYTES)
+    except Exception as error:
+        raise RefusedError(
+            f"TFLite Micro cannot load the result: {brief(Exception(' '.join(log) or error))}"
+        ) from error

@@ -1,0 +1,92 @@
+"""What each reader of ONNX is given. OpenVINO is run; the rules of CUDA and TensorRT are from their source."""
+
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import onnx
+import pytest
+import tensorflow as tf
+
+from fixtures.make import export, randomised
+from rnnrewrite import convert
+from tests.support import FIXTURES, ops_of, sample, save_function
+
+
+def recurrent_attributes(path):
+    nodes = [node for node in onnx.load(path).graph.node if node.op_type in ("LSTM", "GRU", "RNN")]
+    return {each.name for node in nodes for each in node.attribute}
+
+
+_ON_OPENVINO = """
+import sys, numpy, openvino
+model = openvino.Core().compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+numpy.save(sys.argv[2], model(numpy.load(sys.argv[2]))[0])
+"""
+
+
+def test_the_default_is_right_on_openvino_and_names_the_target_for_cuda(tmp_path):
+    inputs, expected = sample("cuda_bilstm")
+    done = convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", verify="off")
+    assert "--target onnxruntime-cuda" in done.notes[0]
+    np.save(array := tmp_path / "array.npy", inputs["tokens"])
+    # CI switches OpenVINO's telemetry off.
+    subprocess.run(
+        [sys.executable, "-c", _ON_OPENVINO, done.output, array], check=True, env=os.environ | {"CI": "true"}
+    )
+    np.testing.assert_allclose(np.load(array), expected["y0"], atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime-cuda", "tensorrt"])
+def test_nodes_for_a_gpu_have_nothing_that_sends_them_to_the_cpu(target, tmp_path):
+    done = convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", target=target, verify="require")
+    assert recurrent_attributes(done.output) == {"direction", "hidden_size"}
+    assert (done.warnings, done.notes) == ((), ())
+
+
+def test_cuda_warns_of_each_node_that_will_fall_back(tmp_path):
+    x, layers = keras.Input([None, 2], name="x"), keras.layers
+    body = [
+        layers.GRU(2, reset_after=False, name="before"),
+        layers.SimpleRNN(2, "relu", name="relu"),
+        layers.GRU(3),
+    ]
+    source = export(keras.Model(x, [layer(x) for layer in body]), tmp_path / "in")
+    done = convert(source, tmp_path / "out.onnx", target="onnxruntime-cuda", verify="off")
+    assert sorted(warning.partition(":")[0] for warning in done.warnings) == ["before", "relu"]
+
+
+def test_tensorrt_gets_no_affine_no_integer_sum_and_constant_kernels(tmp_path):
+    x, mask = keras.Input([None, 4, 2], name="x"), keras.Input([None], dtype="bool", name="mask")
+    frames = keras.layers.Reshape([-1, 8])(
+        keras.layers.ConvLSTM1D(2, 3, padding="same", return_sequences=True)(x)
+    )
+    outputs = [keras.layers.SimpleRNN(3, None)(frames), keras.layers.GRU(2)(frames, mask=mask)]
+    source = export(randomised(keras.Model([x, mask], outputs), scale=0.2), tmp_path / "in")
+    done = convert(source, tmp_path / "out.onnx", target="tensorrt", verify="require")
+    assert "RNN" not in ops_of(done.output)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(done.output)).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    assert {types[node.output[0]] for node in graph.node if node.op_type == "ReduceSum"} == {
+        onnx.TensorProto.FLOAT
+    }
+    bodies = [each.g for node in graph.node for each in node.attribute if each.g.node]
+    constants = {tensor.name for each in (graph, *bodies) for tensor in each.initializer}
+    kernels = [node.input[1] for body in bodies for node in body.node if node.op_type == "Conv"]
+    assert kernels and constants.issuperset(kernels)
+
+
+def test_tensorrt_warns_of_a_loop_without_a_count_and_of_what_8_5_lacks(tmp_path):
+    def doubled(x):
+        return tf.math.is_inf(
+            tf.while_loop(lambda y: tf.reduce_max(y) < 9, lambda y: [2 * tf.abs(y) + 1], [x])[0]
+        )
+
+    source = save_function(tmp_path / "in", doubled, x=[None])
+    warnings = convert(source, tmp_path / "out.onnx", target="tensorrt", verify="off").warnings
+    assert [each[:24] for each in sorted(warnings)] == [
+        "TensorRT 8.5 lacks the o",
+        "a Loop has no trip count",
+    ]

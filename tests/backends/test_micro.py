@@ -1,0 +1,48 @@
+"""Results for microcontrollers, run on TFLite Micro itself and held against Keras."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tflite_micro.python.tflite_micro.runtime import Interpreter
+
+from fixtures.make import export, randomised
+from rnnrewrite import InputError, RefusedError, convert
+from tests.support import FIXTURES, MASKS, normal, save_function
+from tests.support.tflite import builtins, varying_tensors
+
+layers = keras.layers
+BODIES = {
+    "stacked": lambda: [layers.LSTM(4, return_sequences=True), layers.LSTM(2, return_sequences=True)],
+    "masked": lambda: [layers.Masking(), layers.Bidirectional(layers.GRU(4, return_sequences=True))],
+    "last step": lambda: [layers.Masking(), layers.LSTM(4), layers.Dense(2, "softmax")],
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_it_runs_in_the_arena_and_with_the_ops_that_the_report_gives(body, tmp_path):
+    frames = keras.Input([None, 3], name="frames")
+    model = randomised(keras.Model(frames, keras.Sequential(BODIES[body]())(frames)))
+    source, path = export(model, tmp_path / "in", "cpu"), tmp_path / "out.tflite"
+    done = convert(source, path, target="litert-micro", input_shapes={"frames": (3, 5, 3)}, verify="require")
+    ops, arena = done.notes
+    registered = {method.removeprefix("Add").upper() for method in ops.partition(": ")[2].split(", ")}
+    assert registered == {name.replace("_", "") for name in builtins(path)} and not varying_tensors(path)
+
+    size = int(arena.split()[3].replace(",", ""))
+    interpreter = Interpreter.from_file(str(path), arena_size=size + 16384)
+    x = normal(3, 5, 3) * np.float32(MASKS["holes"])[..., None]
+    interpreter.set_input(x, 0)
+    interpreter.invoke()
+    np.testing.assert_allclose(interpreter.get_output(0), model(x), atol=1e-5)
+
+
+def test_sizes_must_be_fixed(tmp_path):
+    with pytest.raises(InputError, match="--input-shape frames=SIZE,SIZE,3"):
+        convert(FIXTURES / "rocm_gru", tmp_path / "out.tflite", target="litert-micro")
+
+
+def test_an_op_that_only_litert_has_is_refused(tmp_path):
+    source = save_function(tmp_path / "in", lambda x: tf.math.top_k(x, 2).values, x=[1, 5])
+    with pytest.raises(RefusedError, match="no kernel for op TOPK_V2"):
+        convert(source, tmp_path / "out.tflite", target="litert-micro")
