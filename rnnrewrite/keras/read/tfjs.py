@@ -123,10 +123,12 @@ def by_layer(model: KerasModel, weights: list[Weight]) -> dict[str, list[Weight]
 def require_named_roles(model: KerasModel, weights: list[Weight]) -> None:
     """Within a layer weights go by position, which a manifest that was edited may not have kept."""
     names = {id(weight.value): weight.name for weight in weights}
-    for layer in model.layers():
-        for weight in layer.weights if slots_of(layer) else ():
-            role = re.sub(r"_\d+$", "", names[id(weight.value)].rpartition("/")[2])
-            if role not in (weight.name, f"depthwise_{weight.name}"):
-                raise InputError(
-                    f"it lists {names[id(weight.value)]!r} where layer {layer.name!r} has its {weight.name}"
-                )
+    owners = [layer for layer in model.layers() if slots_of(layer)]
+    owner_names = {layer.name for layer in owners}
+    for layer in owners:
+        for weight in layer.weights:
+            listed = names[id(weight.value)]
+            *scopes, role = listed.split("/")
+            is_anothers = layer.name not in scopes and not owner_names.isdisjoint(scopes)
+            if is_anothers or re.sub(r"_\d+$", "", role) not in (weight.name, f"depthwise_{weight.name}"):
+                raise InputError(f"it lists {listed!r} where layer {layer.name!r} has its {weight.name}")
