@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.settling import settle
 from rnnrewrite.keras.masks import masked_layers
 from rnnrewrite.keras.model import KerasModel, Release, Training
 from rnnrewrite.keras.nest import objects
@@ -42,6 +43,7 @@ def read(path: Path, options: ReadOptions | None = None) -> KerasModel:
             model.shared_reading.append("the restating of what Theano computed")
             theano.restate_padding(model)
         _require_sound_layers(model)
+        settle(model, options)
     return model
 
 

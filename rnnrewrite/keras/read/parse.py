@@ -5,8 +5,9 @@ from collections.abc import Callable
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.errors import InputError
 from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code import subclassed
 from rnnrewrite.keras.model import Call, Layer, Network, Tensor, input_shape, shape_key, tensors_in
 from rnnrewrite.keras.nest import CONSTANT, Config, flatten, is_object, substitute, without_tuples
 
@@ -30,12 +31,7 @@ def parse_model(entry: Config, generation: int) -> Layer:
     if not is_object(entry):
         raise InputError("its JSON does not describe a Keras model")
     root = _Parser(generation).layer(copy.deepcopy(entry), "model")
-    if not root.network:
-        raise RefusedError(
-            f"{root.kind} is a subclassed model, whose layers exist only in its code. Load it and export it "
-            "as a SavedModel inside `with rnnrewrite.portable():`"
-        )
-    return root
+    return root if root.network else subclassed.wrapped(root, generation)
 
 
 class _Parser:

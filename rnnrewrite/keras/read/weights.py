@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.keras.code import subclassed
 from rnnrewrite.keras.cudnn_layout import has_cudnn_weights, untangle_cudnn_weights
 from rnnrewrite.keras.model import KerasModel, Layer, Weight
 from rnnrewrite.keras.order import as_listed, weights_of
@@ -80,6 +81,8 @@ def _bind_contents(model: KerasModel, contents: Contents) -> list[Weight]:
     model.container = "archive"
     if contents.respelled:
         model.shared_reading.append("where the archive keeps its weights")
+    if subclassed.is_wrapped(model):
+        subclassed.move_inside(model, contents)
     bind_archive(model, contents)
     saved = {key: values for key, values in contents.variables.items() if key.split("/")[0] == "optimizer"}
     return [Weight("state", value, folder) for folder, values in saved.items() for value in values]

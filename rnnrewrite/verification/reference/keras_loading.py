@@ -47,8 +47,10 @@ def read_with_weights(path: Path, options: ReadOptions) -> KerasModel:
 def as_written(writer: Release) -> Iterator[Any]:
     try:
         with neutral_keras(writer.generation) as keras, ExitStack() as stack:
+            from rnnrewrite.keras.code.writers_api import writers_api
             from rnnrewrite.verification.reference.keras_as_written import adjustments
 
+            stack.enter_context(writers_api(keras, writer))
             for adjustment in adjustments(keras, writer):
                 stack.enter_context(adjustment)
             yield keras
@@ -58,6 +60,9 @@ def as_written(writer: Release) -> Iterator[Any]:
 
 def load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadOptions) -> Any:
     """Has Keras load the file itself, with no more help than the installed release needs."""
+    from rnnrewrite.verification.reference.keras_libraries import library_classes
+
+    provided = library_classes(keras, model) | provided
     with TemporaryDirectory() as scratch, explained(keras, "load it"):
         if model.shared_reading:
             model = _stored_as_read(model, Path(scratch, "as_read"))
