@@ -10,8 +10,10 @@ import numpy as np
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code.installed import explained, neutral_keras, permitted_objects
+from rnnrewrite.keras.code.needs import shared_code
+from rnnrewrite.keras.code.user_code import given_objects
 from rnnrewrite.keras.model import KerasModel, Tensor, tensors_in
-from rnnrewrite.keras.write.saving import save
+from rnnrewrite.keras.write.storing import save
 from rnnrewrite.options import ReadOptions
 from rnnrewrite.runner import Arrays, CannotLoad, CannotRun, InputSpec, Runner
 from rnnrewrite.verification.inputs.of_keras import input_specs, precision_of
@@ -29,7 +31,8 @@ def open_keras(path: Path, options: ReadOptions, *, fit_masks: bool) -> Referenc
         built = _built(keras, model, options)
         run_channels_first_under_xla(built)
         probes = watch_layers(keras, built, fit_masks=fit_masks)
-        caveats = tuple(f"the reference shares with the conversion {part}" for part in model.shared_reading)
+        shared = model.shared_reading + shared_code(model, given_objects(keras, options))
+        caveats = tuple(f"the reference shares with the conversion {part}" for part in shared)
         return replace(_whole(keras, built, model), probes=probes, caveats=caveats)
 
 

@@ -27,6 +27,8 @@ def input_specs(model: KerasModel, built: Any) -> dict[str, InputSpec]:
             if layer.is_a("Embedding"):
                 rows = layer.config["input_dim"]
                 spec = replace(spec, id_limit=min(rows, spec.id_limit or rows))
+            elif layer.role == "custom" and len(given.shape) <= 2 and (rows := _rows_within(built, layer)):
+                spec = replace(spec, id_limit=min(rows, spec.id_limit or rows))
             elif layer.is_a("Masking"):
                 spec = replace(spec, padding=layer.config["mask_value"])
             elif layer.is_a("IntegerLookup") and layer.name in lookups:
@@ -36,6 +38,16 @@ def input_specs(model: KerasModel, built: Any) -> dict[str, InputSpec]:
                 spec = replace(spec, words=tuple(str(word).encode() for word in words))
         specs[name] = spec
     return specs
+
+
+def _rows_within(built: Any, custom: Layer) -> int | None:
+    """Of the smallest Embedding inside a custom layer, which is then likely to index it with its input."""
+    holders = (layer for layer in built._flatten_layers() if layer.name == custom.name)
+    inner = (layer for holder in holders for layer in holder._flatten_layers())
+    return min(
+        (layer.input_dim for layer in inner if hasattr(layer, "mask_zero") and hasattr(layer, "input_dim")),
+        default=None,
+    )
 
 
 def _readers(network: Network, start: Tensor) -> Iterator[Layer]:
