@@ -20,6 +20,8 @@ class Finding:
     fixable: bool
     remedy: str
     """What `convert` does about it, or why it cannot."""
+    blocking: bool = False
+    """`convert` refuses the model for it. A loop that only stays a loop is neither fixable nor blocking."""
 
 
 @dataclass(frozen=True)

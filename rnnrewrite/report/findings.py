@@ -23,11 +23,12 @@ def effect_of(silent_error: str) -> str:
 
 
 def explanation(finding: Finding, target: str) -> list[str]:
+    outcome = "fixes" if finding.fixable else "cannot fix" if finding.blocking else "keeps"
     effect = f'error on {target}: "{finding.error}"'
     if is_silent(finding.error):
         effect = f"on {target}, {effect_of(finding.error)}"
     return [
         f"{finding.layer}: {finding.problem}",
         effect,
-        f"convert {'fixes' if finding.fixable else 'cannot fix'} it: {finding.remedy}",
+        f"convert {outcome} it: {finding.remedy}",
     ]

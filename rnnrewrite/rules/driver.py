@@ -34,10 +34,16 @@ class Journal:
 
     def record(self, rule: Rule[Any], fault: Fault, settings: Settings) -> None:
         fixable = fault.fix is not None or fault.severity is Severity.FIXED_ON_EXPORT
-        if (rule.code, fault.layer) not in self._findings or not fixable:
-            error = fault.error or rule.error_for(settings.target)
-            finding = Finding(rule.code, rule.name, fault.layer, fault.problem, error, fixable, fault.remedy)
-            self._findings[rule.code, fault.layer] = finding
+        blocking = not fixable and fault.severity is Severity.FATAL
+        error = fault.error or rule.error_for(settings.target)
+        finding = Finding(
+            rule.code, rule.name, fault.layer, fault.problem, error, fixable, fault.remedy, blocking
+        )
+        # Of a layer's faults, the worst stands for all.
+        known = self._findings.get((rule.code, fault.layer), finding)
+        self._findings[rule.code, fault.layer] = max(
+            known, finding, key=lambda each: (each.blocking, not each.fixable)
+        )
         self.warn(*(f"{fault.layer}: {warning}" for warning in fault.warnings))
 
     def warn(self, *warnings: str) -> None:

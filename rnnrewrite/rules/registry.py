@@ -12,6 +12,7 @@ from rnnrewrite.rules.keras_channels_first import KerasChannelsFirst
 from rnnrewrite.rules.keras_cudnn_layer import KerasCudnnLayer
 from rnnrewrite.rules.keras_selects_cudnn import KerasSelectsCudnn
 from rnnrewrite.rules.lost_guard import LostGuard
+from rnnrewrite.rules.missing_code import MissingCode
 from rnnrewrite.rules.missing_kernel import MissingKernel
 from rnnrewrite.rules.nchw_bias_add import NchwBiasAdd
 from rnnrewrite.rules.nchw_op import NchwOp
@@ -22,6 +23,7 @@ from rnnrewrite.rules.unfused_loop import UnfusedLoop
 RULES: tuple[Rule[Any], ...] = (
     # First, so that a model which must be refused is refused before any work.
     MissingKernel(),
+    MissingCode(),
     # It judges the layers as they were written, so it looks before any is replaced.
     KerasChangedMeaning(),
     KerasCudnnLayer(),

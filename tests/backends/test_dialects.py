@@ -1,4 +1,4 @@
-"""What each reader of ONNX is given. OpenVINO is run; the rules of CUDA and TensorRT are from their source."""
+"""What each reader of ONNX is given. OpenVINO is run; CUDA's and TensorRT's rules are from source."""
 
 import os
 import subprocess

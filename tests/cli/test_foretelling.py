@@ -1,0 +1,95 @@
+"""`check` finds nothing blocking exactly when `convert` succeeds, and says what `convert` will say.
+
+A run takes every thirteenth pair of a fixture and a target. RNNREWRITE_FORETELL_EVERY=1 takes them all.
+"""
+
+import itertools
+import os
+
+import keras
+import pytest
+import tensorflow as tf
+
+import rnnrewrite
+from fixtures.make import export
+from rnnrewrite.options import Format
+from rnnrewrite.targets import TARGETS, target_named
+from tests.keras.models import saved
+from tests.support import FIXTURES, save_function
+from tests.support.cli import run
+
+EVERY = int(os.environ.get("RNNREWRITE_FORETELL_EVERY", "13"))
+MODELS = ["cuda_bilstm", "rocm_gru", "keras2_twins", "tf1/bilstm"]
+MODELS += [
+    f"keras/{path.name}" for path in sorted(FIXTURES.glob("keras/*")) if path.suffix in (".h5", ".keras")
+]
+# Whether a model fits a microcontroller depends on sizes that `check` is not given.
+SIZELESS = [target.name for target in TARGETS if target.name != "litert-micro"]
+
+
+def foretold(model, target, folder):
+    """Returns the codes that block."""
+    blocking = [each.code for each in rnnrewrite.check(model, target=target).findings if each.blocking]
+    formats = target_named(target).backend.formats
+    format = Format.KERAS if model.is_file() and Format.KERAS in formats else formats[0]
+    try:
+        rnnrewrite.convert(model, folder / f"out{format.suffix}", target=target, verify="off")
+    except rnnrewrite.RefusedError:
+        assert blocking
+    else:
+        assert not blocking
+    return blocking
+
+
+@pytest.mark.parametrize(("name", "target"), list(itertools.product(MODELS, SIZELESS))[::EVERY])
+def test_fixtures(name, target, tmp_path):
+    foretold(FIXTURES / name, target, tmp_path)
+
+
+class Doubling(keras.layers.Layer):
+    def call(self, x):
+        return 2 * x
+
+
+def text(folder):
+    words = keras.layers.TextVectorization(vocabulary=["a"])
+    return saved(
+        keras.Sequential([keras.Input([], dtype="string"), words, keras.layers.Embedding(3, 2)]), folder
+    )
+
+
+def in_float64():
+    return keras.Sequential(
+        [keras.Input([None, 2], dtype="float64", name="x"), keras.layers.GRU(2, dtype="float64")]
+    )
+
+
+def beam_search(folder):
+    def decode(x):
+        return tf.nn.ctc_beam_search_decoder(x, tf.fill(tf.shape(x)[1:2], tf.shape(x)[0]))[1]
+
+    return save_function(folder / "in", decode, x=[None, None, 3])
+
+
+@pytest.mark.parametrize(
+    ("make", "target", "code"),
+    [
+        (text, "onnxruntime", "RR501"),
+        (beam_search, "litert", "RR501"),
+        (lambda folder: saved(in_float64(), folder), "litert", "RR501"),
+        (lambda folder: export(in_float64(), folder / "in"), "litert", "RR501"),
+        (lambda folder: saved(keras.Sequential([keras.Input([2]), Doubling()]), folder), "tensorrt", "RR502"),
+    ],
+    ids=["text", "beam search", "float64 in a file", "float64 in a graph", "a missing class"],
+)
+def test_what_a_backend_cannot_take(make, target, code, tmp_path):
+    assert set(foretold(make(tmp_path), target, tmp_path)) == {code}
+
+
+def test_an_error_is_the_targets_own_or_a_plain_sentence():
+    printed = run("check", FIXTURES / "keras/cudnn-2.2.4.h5", "--target", "onnxruntime").stdout
+    assert (
+        "Tensorflow op [CudnnRNNV2] is not supported" in printed
+        and "on onnxruntime, the Loop runs" in printed
+    )
+    assert "OpKernel" not in printed and "none" not in printed
