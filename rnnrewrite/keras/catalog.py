@@ -27,7 +27,7 @@ RESHAPING = {"Flatten", "Permute", "RepeatVector", "Reshape"}
 
 MERGES = {"Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract"}
 ATTENTION = {"Attention", "AdditiveAttention"}
-HEADED_ATTENTION = {"MultiHeadAttention", "GroupedQueryAttention"}
+HEADED_ATTENTION = {"MultiHeadAttention", "GroupedQueryAttention", "GroupQueryAttention"}
 
 ACTIVATIONS = {"Activation", "ELU", "LeakyReLU", "ReLU", "ThresholdedReLU"}
 ELEMENTWISE = ACTIVATIONS | {"Dropout", "GaussianDropout", "GaussianNoise"}
@@ -116,6 +116,9 @@ class FolderNames:
 
     def next(self, kind: str) -> str:
         bare = re.sub(r"\W", "", kind.rpartition(">")[2])
+        bare = (
+            "GroupedQueryAttention" if bare == "GroupQueryAttention" else bare
+        )  # Exported under another name.
         words = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", bare).lower()
         self._used[words] += 1
         return words if self._used[words] == 1 else f"{words}_{self._used[words] - 1}"
@@ -159,7 +162,7 @@ def slots(kind: str, config: Config) -> list[Slot] | None:
         return named("gamma", "beta")
     if kind == "Normalization":
         return statistics("mean", "variance", "count") if config.get("mean") is None else []
-    if kind == "MultiHeadAttention":
+    if kind in HEADED_ATTENTION:
         projections = ("query_dense", "key_dense", "value_dense", "output_dense")
         return [slot for projection in projections for slot in named("kernel", "bias", folder=projection)]
     if kind in ATTENTION:

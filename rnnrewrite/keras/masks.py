@@ -39,6 +39,13 @@ def takes_named_mask(layer: Layer) -> bool:
     return layer.is_a("Bidirectional", "GlobalAveragePooling1D", "GroupNormalization", "Softmax", *readers)
 
 
+def operands(call: Call) -> list[Tensor]:
+    """The tensors that a call is given, apart from those that are masks themselves."""
+    return tensors_in(
+        [call.args, {key: value for key, value in call.kwargs.items() if not key.endswith("mask")}]
+    )
+
+
 class MaskFlow:
     """The masks within one network under one release. Ask about calls in their order."""
 
@@ -92,7 +99,7 @@ class MaskFlow:
             reads = True
         else:
             return {}
-        return {tensor: self.of(tensor) if reads else None for tensor in call.inputs}
+        return {tensor: self.of(tensor) if reads else None for tensor in operands(call)}
 
     def visit(self, call: Call) -> None:
         """Moves on to a call. Settling its inputs now keeps later questions from recursing far."""

@@ -98,6 +98,12 @@ EMPTY_SOFTMAX_IS_ZERO = Trait("A `Softmax` over nothing but masked values gives 
 EMPTY_ATTENTION_IS_ZERO = Trait("`Attention` to nothing but masked steps gives zeros", keras_3("3.16"))
 
 # Arithmetic and order.
+RECORDED_TRAINING_IS_IGNORED = Trait(
+    "The file records `training=True` for augmentation layers, and the model's own argument outranks it",
+    keras_3(before="3.16"),
+)
+RANDOM_CROP_RESIZES = Trait("Outside training, `RandomCrop` resizes", tf_keras("2.8"), keras_3(before="3.6"))
+RANDOM_CROP_RESTS = Trait("Outside training, `RandomCrop` does nothing", keras_3("3.8"))
 STACKS_LIST_LAST_CELL_FIRST = Trait(
     "Stacked cells list their states last cell first", standalone(before="2.2.3")
 )

@@ -32,15 +32,10 @@ class HiddenState(Rule[Module | KerasModel]):
         return isinstance(part, Module) and super().applies(part, settings)
 
     def find(self, subject: Module | KerasModel, settings: Settings, /) -> Iterator[Fault]:
-        for layer in (
-            _stateful_layers(subject) if isinstance(subject, KerasModel) else _assigning_layers(subject)
-        ):
-            yield Fault(
-                layer,
-                "is stateful",
-                "its state becomes an input and an output",
-                severity=Severity.FIXED_ON_EXPORT,
-            )
+        layers = _stateful_layers(subject) if isinstance(subject, KerasModel) else _assigning_layers(subject)
+        remedy = "its state becomes an input and an output"
+        for layer in layers:
+            yield Fault(layer, "is stateful", remedy, severity=Severity.FIXED_ON_EXPORT)
 
 
 def _stateful_layers(model: KerasModel) -> Iterator[str]:

@@ -5,14 +5,15 @@ It shows at every padded step of `MultiHeadAttention`, and in the rows that have
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog, writers
+from rnnrewrite.keras.masks import Mask, operands
 from rnnrewrite.keras.model import Call, Release, Tensor, tensors_in
 from rnnrewrite.keras.passes.padding import padding_is_read
-from rnnrewrite.keras.passes.wiring import MaskPlan
+from rnnrewrite.keras.passes.wiring import MaskPlan, attention_operands
 from rnnrewrite.keras.ranks import Ranks
 
 
 def keep_empty_attention(plan: MaskPlan) -> None:
-    for call in [*plan.named, *plan.unnamed]:
+    for call in list(plan.network.calls):
         zero = _gives_zero(call, plan.writer)
         if zero == _gives_zero(call, plan.readers[-1]) or not _may_be_empty(plan, call):
             continue
@@ -51,8 +52,7 @@ def _may_be_empty(plan: MaskPlan, call: Call) -> bool:
     """Whether everything may be masked at a step whose output is read."""
     if call.layer.is_a("Softmax"):
         return bool(plan.named[call])
-    masks = dict(zip(call.inputs, plan.unnamed[call]))
-    query, value = (masks.get(tensor) for tensor in _operands(call)[:2])
+    query, value = _masks(plan, call)
     if call.layer.is_a(*catalog.ATTENTION):  # It zeroes the steps that the query's mask hides.
         return bool(value) and value != query
     if tensors_in(call.kwargs.get("attention_mask")) or (value and value != query):
@@ -60,9 +60,14 @@ def _may_be_empty(plan: MaskPlan, call: Call) -> bool:
     return bool(query) and padding_is_read(plan, call, query)
 
 
-def _operands(call: Call) -> list[Tensor]:
-    """The query, the value, and the key if there is one."""
-    return tensors_in([call.args, *(call.kwargs.get(name) for name in ("inputs", "query", "value", "key"))])
+def _masks(plan: MaskPlan, call: Call) -> tuple[Mask, Mask]:
+    """Those of the query and of the value, whether they are given by name or travel along."""
+    travelling = dict(zip(operands(call), plan.unnamed.get(call, [])))
+    named = call.kwargs.get("mask") or [call.kwargs.get("query_mask"), call.kwargs.get("value_mask")]
+    query, value = (
+        mask or travelling.get(operand) for mask, operand in zip(named[:2], attention_operands(call))
+    )
+    return query, value
 
 
 def _with_scores(plan: MaskPlan, call: Call) -> tuple[Tensor, Tensor]:
@@ -73,8 +78,7 @@ def _with_scores(plan: MaskPlan, call: Call) -> tuple[Tensor, Tensor]:
 
 def _average_attention(plan: MaskPlan, call: Call) -> None:
     """Adds the average of the values, times what the scores lack of one. So any release agrees."""
-    query, value = _operands(call)[:2]
-    valid = dict(zip(call.inputs, plan.unnamed[call]))[query]
+    value, valid = attention_operands(call)[1], _masks(plan, call)[0]
     (output, scores), build = _with_scores(plan, call), plan.builder(call)
     lack = build("subtract", 1.0, build("sum", scores, axis=-1, keepdims=True))
     average = build("multiply", lack, build("mean", value, axis=-2, keepdims=True))
@@ -85,9 +89,9 @@ def _average_attention(plan: MaskPlan, call: Call) -> None:
 
 def _average_heads(plan: MaskPlan, call: Call) -> None:
     """Where the scores are all zero, attends to one step that is the average of the values."""
-    layer, operands = call.layer, _operands(call)
+    layer, given = call.layer, attention_operands(call)
     (output, scores), build = _with_scores(plan, call), plan.builder(call)
-    means = [build("mean", operand, axis=1, keepdims=True) for operand in operands]
+    means = [build("mean", operand, axis=1, keepdims=True) for operand in given]
     average = plan.network.insert(call, layer, *means)
     attends = build("not_equal", build("max", scores, axis=[1, 3]), 0)
     plan.conclude(call, build("where", build("expand_dims", attends, axis=-1), output, average))

@@ -24,6 +24,14 @@ _INERT: Config = {
 # Hints about shapes and kernels, which do not change what a layer computes.
 _KERAS_2_HINTS = ("batch_input_shape", "input_length", "implementation", "enable_caching_device", "fused")
 _KERAS_2_HINTS_IN_ATTENTION = ("query_shape", "key_shape", "value_shape")
+# What Keras 2 does, where it has no such setting.
+_KERAS_3_IMAGE_DEFAULTS: Config = {"data_format": "channels_last", "bounding_box_format": None}
+_KERAS_3_RESIZING_DEFAULTS: Config = {
+    "antialias": False,
+    "pad_to_aspect_ratio": False,
+    "fill_mode": "constant",
+    "fill_value": 0.0,
+}
 _NEWER_THAN_TENSORFLOW_2_10 = ("GroupNormalization", "HashedCrossing", "Identity", "SpectralNormalization")
 
 
@@ -40,7 +48,8 @@ def drop_release_quirks(model: KerasModel) -> None:
                     entry["class_name"] = entry["class_name"].removesuffix("Initializer")
                     entry["registered_name"] = None
                 for key in ("input_axes", "output_axes") if is_setting else _INERT:
-                    if key in config and config[key] == _INERT[key]:
+                    essential = key == "groups" and entry["class_name"] == "GroupNormalization"
+                    if key in config and config[key] == _INERT[key] and not essential:
                         del config[key]
         if layer.kind.startswith("SpatialDropout"):
             layer.config.pop("trainable", None)
@@ -70,13 +79,30 @@ def avoid_time_distributed(model: KerasModel) -> list[str]:
     shapes = (input_shape(tensor.call.layer) or [] for tensor in tensors_in(model.network.inputs))
     if all(None not in shape[1:] for shape in shapes):
         return []
+    calls: dict[Layer, list[Call]] = {}
+    for network in model.networks():
+        for call in network.calls:
+            calls.setdefault(call.layer, []).append(call)
     for layer in model.layers():
         inner = layer.parts.get("layer")
         if inner and inner.is_a("Dense", "Activation", "Dropout") and not inner.config.get("noise_shape"):
+            for call in calls.get(layer, ()):
+                call.kwargs.pop("mask", None)
+                call.kwargs.pop("training", None)
             trainable = layer.config.get("trainable", True) and inner.config.get("trainable", True)
             layer.config = inner.config | {"name": layer.name, "trainable": trainable}
             layer.kind, layer.weights, layer.parts, layer.envelope = inner.kind, inner.weights, {}, {}
     return [layer.name for layer in model.layers() if layer.is_a("TimeDistributed")]
+
+
+def unlist_wrapped_ends(model: KerasModel) -> None:
+    """Gives a model within TimeDistributed a bare input and output: Keras 3.16 takes a list for a shape."""
+    for layer in model.layers():
+        if layer.is_a("TimeDistributed") and (network := layer.parts["layer"].network):
+            ends = (network.inputs, network.outputs)
+            network.inputs, network.outputs = (
+                e[0] if isinstance(e, list) and len(e) == 1 else e for e in ends
+            )
 
 
 def too_new_for_tensorflow_2_10(model: KerasModel) -> list[str]:
@@ -114,6 +140,10 @@ def _require_stock(layer: Layer, generation: int) -> None:
         or not all(map(catalog.is_builtin, cells))
     ):
         raise RefusedError(f"layer {layer.name!r} is made of code written for Keras {generation}")
+    if layer.kind.startswith("LocallyConnected"):
+        raise RefusedError(f"layer {layer.name!r} is a {layer.kind}, which Keras 3 lacks")
+    if layer.kind in catalog.HEADED_ATTENTION - {"MultiHeadAttention"}:
+        raise RefusedError(f"layer {layer.name!r} is a {layer.kind}, which Keras 2 lacks")
     if layer.config.get("time_major"):
         raise RefusedError(f"layer {layer.name!r} is time-major, which Keras 3 has no setting for")
 
@@ -164,8 +194,11 @@ def _to_keras_2(layer: Layer) -> None:
         config |= dict.fromkeys(_KERAS_2_HINTS_IN_ATTENTION)
     elif layer.kind == "Identity":
         layer.kind, config["activation"] = "Activation", "linear"
-    elif layer.kind == "ZeroPadding1D" and config.get("data_format") == "channels_last":
-        del config["data_format"]
+    elif layer.kind in {"ZeroPadding1D", *catalog.IMAGE_PREPROCESSING}:
+        unchanged = _KERAS_3_IMAGE_DEFAULTS | (_KERAS_3_RESIZING_DEFAULTS if layer.kind == "Resizing" else {})
+        layer.config = {key: value for key, value in config.items() if (key, value) not in unchanged.items()}
+        if layer.kind == "RandomContrast":  # It matters in training only.
+            layer.config.pop("value_range", None)
     elif layer.kind in catalog.RECURRENT:
         for cell in cells_of(layer):
             cell["config"].pop("seed", None)

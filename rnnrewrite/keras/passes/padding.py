@@ -1,8 +1,10 @@
 """Keeps what the recurrent layers of old releases emitted at masked steps, and the order of their states."""
 
+from itertools import zip_longest
+
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog, writers
-from rnnrewrite.keras.masks import Computed, Mask
+from rnnrewrite.keras.masks import Computed, Mask, operands
 from rnnrewrite.keras.model import Call, Layer, Release, Tensor, tensors_in
 from rnnrewrite.keras.nest import without_tuples
 from rnnrewrite.keras.passes.cells import cells_of
@@ -104,7 +106,7 @@ def padding_is_read(plan: MaskPlan, call: Call, mask: Mask) -> bool:
         if layer.is_a(*_STEPWISE) and without_tuples(layer.config.get("axis", -1)) in (-1, 2, [-1], [2]):
             tainted.add(Tensor(reader))
         elif layer.is_a(*catalog.ATTENTION, *catalog.HEADED_ATTENTION):
-            masks = zip(reader.inputs, plan.unnamed.get(reader, [None] * len(reader.inputs)))
+            masks = zip_longest(operands(reader), plan.unnamed.get(reader, []))
             if not all(_within(own, mask) for tensor, own in masks if tensor in tainted):
                 return True
             tainted |= {Tensor(reader), Tensor(reader, 1)}

@@ -6,11 +6,13 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
 from rnnrewrite.keras.model import KerasModel, Network, Release, input_shape, tensors_in
 from rnnrewrite.keras.passes.attention import keep_empty_attention
+from rnnrewrite.keras.passes.augmentation import forget_recorded_training, require_same_crop
 from rnnrewrite.keras.passes.cells import spell_out_repeating
 from rnnrewrite.keras.passes.dialect import (
     avoid_time_distributed,
     change_generation,
     drop_release_quirks,
+    unlist_wrapped_ends,
     untie,
 )
 from rnnrewrite.keras.passes.layout import to_channels_last
@@ -30,6 +32,8 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     writer = model.release
     if generation < writer.generation:  # More of Keras 2's layers run channels-first ops.
         to_channels_last(model)
+    require_same_crop(model, READERS[generation][-1])
+    forget_recorded_training(model)
     keep_upsampling(model)
     plans = _plans(model, READERS[generation])
     drop_release_quirks(model)
@@ -40,6 +44,8 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
                 f"hard_sigmoid has another slope in Keras {generation}, so the weights that feed it were "
                 f"scaled to give the same answers, in {', '.join(map(repr, scaled))}"
             )
+    if generation == 3:
+        unlist_wrapped_ends(model)
     if generation == 3 and (wrappers := avoid_time_distributed(model)):
         model.notes.append(
             "Keras 3.16 miscounts the steps of a TimeDistributed that is traced for any length, so call "
@@ -63,7 +69,9 @@ def changes_of_meaning(model: KerasModel, reader: Release) -> dict[str, str]:
     Raises `RefusedError` for a difference that cannot be made up for.
     """
     model = copy.deepcopy(model)
-    changes = dict.fromkeys(keep_upsampling(model), "it would interpolate between other points")
+    require_same_crop(model, reader)
+    changes = dict.fromkeys(forget_recorded_training(model), "it would always run as in training")
+    changes |= dict.fromkeys(keep_upsampling(model), "it would interpolate between other points")
     for plan in _plans(model, [reader]):
         _carry_out(plan)
         changes |= plan.changes

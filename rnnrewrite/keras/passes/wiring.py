@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
-from rnnrewrite.keras import writers
-from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, takes_named_mask
+from rnnrewrite.keras import catalog, writers
+from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, operands, takes_named_mask
 from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
 from rnnrewrite.keras.operations import Builder
 
@@ -86,16 +86,16 @@ class MaskPlan:
             return mask
         calls = self.network.calls
         if mask not in self._built or calls.index(self._built[mask].call) > calls.index(before):
-            operands = [
+            given = [
                 self.tensor(operand, before) if isinstance(operand, Computed | Unknown) else operand
                 for operand in mask.operands
             ]
             build = self.builder(before)
             if mask.operation == "join_in_time":
-                self._built[mask] = build("concatenate", operands, axis=1)
+                self._built[mask] = build("concatenate", given, axis=1)
             else:
                 settings = {"axis": -1} if mask.operation == "any" else {}
-                self._built[mask] = build(mask.operation, *operands, **settings)
+                self._built[mask] = build(mask.operation, *given, **settings)
             self._meanings[self._built[mask]] = mask
         return self._built[mask]
 
@@ -113,12 +113,25 @@ def plan_masks(
             recorded = writer.generation == 3 and "mask" in call.kwargs and isinstance(mask, Unknown)
             plan.named[call] = None if recorded else mask
         elif found := flow.unnamed(call):
-            plan.unnamed[call] = [found[tensor] for tensor in call.inputs]
+            if plan.generation == 2 and call.layer.is_a(*catalog.HEADED_ATTENTION):
+                found |= _take_recorded_masks(call)
+            plan.unnamed[call] = [found[tensor] for tensor in operands(call)]
             spared = call.layer.is_a("MultiHeadAttention") and writer not in writers.HEADS_STRIP_MASKS
             if spared and any(found.values()):
                 plan.strippers.add(call)
     plan.reaches_loss = any(flow.of(tensor) for tensor in tensors_in(network.outputs))
     return plan
+
+
+def attention_operands(call: Call) -> list[Tensor]:
+    """The query, the value, and the key if there is one."""
+    return tensors_in([call.args, *(call.kwargs.get(name) for name in ("inputs", "query", "value", "key"))])
+
+
+def _take_recorded_masks(call: Call) -> dict[Tensor, Mask]:
+    """Removes the arguments by which Keras 3 gives the heads their masks, which Keras 2 lacks."""
+    masks = [call.kwargs.pop(f"{name}_mask", None) for name in ("query", "value", "key")]
+    return {operand: mask for operand, mask in zip(attention_operands(call), masks) if mask}
 
 
 def _faults(plan: MaskPlan) -> Iterator[Call]:
@@ -139,7 +152,7 @@ def _faults(plan: MaskPlan) -> Iterator[Call]:
 def _as_planned(plan: MaskPlan, flow: MaskFlow, call: Call) -> bool:
     if call in plan.unnamed:
         found = flow.unnamed(call)
-        return [plan.meaning(found.get(tensor)) for tensor in call.inputs] == plan.unnamed[call]
+        return [plan.meaning(found.get(tensor)) for tensor in operands(call)] == plan.unnamed[call]
     return call not in plan.named or plan.meaning(flow.named(call)) == plan.named[call]
 
 
@@ -149,7 +162,7 @@ def wire_masks(plan: MaskPlan) -> None:
         if call in plan.unnamed:
             if plan.generation == 2 and call.layer.is_a("Multiply", "Minimum", "Maximum"):
                 raise RefusedError(f"layer {call.layer.name!r} skips masked values, which Keras 2's does not")
-            wanted = dict(zip(call.inputs, plan.unnamed[call]))
+            wanted = dict(zip(operands(call), plan.unnamed[call]))
             call.redirect({tensor: _carrying(plan, tensor, mask, call) for tensor, mask in wanted.items()})
         elif mask := plan.named[call]:
             call.kwargs["mask"] = plan.tensor(mask, call)

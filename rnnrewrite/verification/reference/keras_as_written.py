@@ -157,7 +157,7 @@ def _old_time_distributed(wrapper: Any, number: tuple[int, ...], standalone: boo
 
 def _fused_layers_that_ignore_zeroing(layers: Any) -> _Patches:
     """Those of TensorFlow 2.0 and 2.1. A file from 1.x has the same number, and initializers with a dtype."""
-    from_tensorflow_1 = []
+    from_tensorflow_1: list[Any] = []
 
     def noting_the_writer(build: Any) -> Any:
         def from_config(cls: Any, config: dict[str, Any]) -> Any:
@@ -231,8 +231,14 @@ def _keras_3(keras: Any, writer: Release) -> _Patches:
             yield patched(layer, "supports_masking", pinned("supports_masking", writer.number < (3, 16)))
         if writer.number < (3, 11) <= installed:
             yield patched(layer, "_set_mask_metadata", _pass_on_only_unnamed_masks)
+    yield patched(
+        layers.TimeDistributed,
+        "compute_output_shape",
+        _of_one_output(layers.TimeDistributed.compute_output_shape),
+    )
     yield patched(layers.TimeDistributed, "call", _counting_its_steps(layers.TimeDistributed.call))
     if writer.number < (3, 16) <= installed:
+        yield patched(keras.Layer, "__call__", _never_training(keras.Layer.__call__))
         yield patched(layers.Attention, "_apply_scores", _averaging_scores)
     if writer.number < (3, 10) <= installed:
         yield patched(layers.Softmax, "call", _averaging_softmax(layers.Softmax.call))
@@ -247,6 +253,28 @@ def _keras_3(keras: Any, writer: Release) -> _Patches:
             (layers.Maximum, tf.maximum),
         ):
             yield patched(layer, "_merge_function", lambda _, inputs, merge=merge: reduce(merge, inputs))
+
+
+def _never_training(call: Any) -> Any:
+    """Makes the model's `training=False` outrank what its file records for a call, as it once did."""
+
+    @wraps(call)
+    def inferring(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return call(self, *args, **kwargs | ({"training": False} if kwargs.get("training") else {}))
+
+    return inferring
+
+
+def _of_one_output(compute_output_shape: Any) -> Any:
+    """Older files list the one output of a wrapped model, and Keras 3.16 takes that list for a shape."""
+
+    def shape(self: Any, input_shape: Any) -> Any:
+        inner = self.layer.compute_output_shape((input_shape[0], *input_shape[2:]))
+        if len(inner) == 1 and isinstance(inner[0], list | tuple):
+            return (*input_shape[:2], *inner[0][1:])
+        return compute_output_shape(self, input_shape)
+
+    return shape
 
 
 def _lowered(scores: Any, mask: Any) -> Any:
