@@ -5,6 +5,9 @@ import os
 
 import tensorflow as tf
 
+if tf.__version__.startswith("1."):
+    # Keras 2.2.2 calls this on import. The keras-applications that has it cannot be imported by TensorFlow.
+    importlib.import_module("keras_applications").set_keras_submodules = lambda **modules: None
 keras = importlib.import_module(os.environ["KERAS_MODULE"])
 VERSION = getattr(keras, "__version__", tf.__version__)
 NUMBER = tuple(int(part) for part in VERSION.split(".")[:2])

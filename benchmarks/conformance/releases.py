@@ -53,7 +53,7 @@ RELEASES = [
     _keras("1.2.2", TF1),
     _keras("2.0.8", TF1),
     _keras("2.1.6", TF1),
-    _keras("2.2.2", TF1, "keras-applications==1.0.4 keras-preprocessing==1.0.2"),
+    _keras("2.2.2", TF1),
     _keras("2.2.4", TF1),
     _keras("2.3.1", TF1),
     _tf_keras(TF1),

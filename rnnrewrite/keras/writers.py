@@ -42,12 +42,13 @@ def is_standalone(release: Release) -> bool:
 class Trait:
     """A way of behaving, and the releases that do."""
 
-    def __init__(self, behaviour: str, *spans: Span) -> None:
+    def __init__(self, behaviour: str, *spans: Span, on_theano: bool = True) -> None:
         self.behaviour = behaviour
         self._spans = spans
+        self._on_theano = on_theano
 
     def __contains__(self, release: Release) -> bool:
-        return any(
+        return (self._on_theano or not release.on_theano) and any(
             span.standalone == is_standalone(release) and span.since <= release.number < span.before
             for span in self._spans
         )
@@ -93,6 +94,7 @@ EMITS_FIRST_STATE = Trait(
     "At masked steps a layer that is not unrolled emits its first state",
     standalone(before="2.2.5"),
     tf_keras(before="2.2"),
+    on_theano=False,
 )
 EMPTY_SOFTMAX_IS_ZERO = Trait("A `Softmax` over nothing but masked values gives zeros", keras_3("3.10"))
 EMPTY_ATTENTION_IS_ZERO = Trait("`Attention` to nothing but masked steps gives zeros", keras_3("3.16"))

@@ -17,6 +17,7 @@ from rnnrewrite.rules.missing_kernel import MissingKernel
 from rnnrewrite.rules.nchw_bias_add import NchwBiasAdd
 from rnnrewrite.rules.nchw_op import NchwOp
 from rnnrewrite.rules.rule import Rule
+from rnnrewrite.rules.time_distributed import TimeDistributed
 from rnnrewrite.rules.unfitted_mask import UnfittedMask
 from rnnrewrite.rules.unfused_loop import UnfusedLoop
 
@@ -31,6 +32,7 @@ RULES: tuple[Rule[Any], ...] = (
     KerasChannelsFirst(),
     # Twins go first, so that no later rule works on them.
     CudnnTwin(),
+    TimeDistributed(),
     GpuPin(),
     # These two judge by the cuDNN ops, so they look before those are replaced.
     LostGuard(),

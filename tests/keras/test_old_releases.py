@@ -1,5 +1,7 @@
 """Files from old releases of Keras must keep giving the answers that those releases gave."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -29,7 +31,7 @@ every_file = pytest.mark.parametrize("source", OLD_FILES, ids=lambda path: path.
 @every_file
 def test_the_reference_computes_what_the_writer_did(source):
     inputs, expected = recorded(source)
-    runner = open_keras(source, ReadOptions())
+    runner = open_keras(source, ReadOptions(), fit_masks=False)
     assert_same(runner.run(dict(zip(runner.inputs, inputs))).values(), expected)
 
 
@@ -45,7 +47,7 @@ def test_stock_keras_computes_what_the_writer_did_even_after_saving_again(source
     stock(output).save(str(again))
     model = stock(again, compile=False)
     inputs, expected = recorded(source)
-    assert_same(answers(model, *inputs), expected)
+    assert_same(answers(partial(model, training=False), *inputs), expected)
     assert rnnrewrite.check(output).findings == ()
 
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rnnrewrite.errors import InputError
 from rnnrewrite.keras import catalog, writers
-from rnnrewrite.keras.model import KerasModel, Layer, Weight
+from rnnrewrite.keras.cudnn_layout import untangle_cudnn_weights
+from rnnrewrite.keras.model import KerasModel, Layer
 from rnnrewrite.keras.nest import Config, is_object
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    pass
 
 _CELL_KEYS = (
     *("units", "activation", "recurrent_activation", "use_bias", "unit_forget_bias", "reset_after"),
@@ -87,26 +86,6 @@ def _make_generic(layer: Layer) -> None:
     layer.kind = "RNN"
     for stale in ("module", "registered_name"):
         layer.envelope.pop(stale, None)
-
-
-def untangle_cudnn_weights(layer: Layer) -> list[Weight]:
-    """The weights in the plain layer's layout. Only the length of the bias tells the two apart."""
-    import numpy as np
-
-    gates, units = 4 if layer.kind.endswith("LSTM") else 3, layer.config["units"]
-    if len(layer.weights) != 3 or layer.weights[2].value.shape != (2 * gates * units,):
-        return layer.weights
-    kernel, recurrent, bias = (weight.value for weight in layer.weights)
-    if kernel.shape[1:] != (gates * units,) or recurrent.shape != (units, gates * units):
-        raise InputError(f"the weights of layer {layer.name!r} do not fit its {units} units")
-
-    def as_cudnn_read_it(matrix: NDArray[Any]) -> NDArray[Any]:
-        # Each gate's block was handed over flat, and cuDNN takes flat data for [units, inputs].
-        return np.hstack([block.reshape(units, -1).T for block in np.hsplit(matrix, gates)])
-
-    both = bias.reshape(2, -1)
-    values = as_cudnn_read_it(kernel), as_cudnn_read_it(recurrent), both.sum(0) if gates == 4 else both
-    return [replace(weight, value=value) for weight, value in zip(layer.weights, values)]
 
 
 def cells_of(layer: Layer) -> list[Config]:

@@ -1,6 +1,7 @@
 """Runs the passes that make a model mean to today's Keras what it meant to its writer."""
 
 import copy
+from dataclasses import replace
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
@@ -92,7 +93,9 @@ def _plan(network: Network, writer: Release, readers: list[Release]) -> MaskPlan
     """Unpacks the nested models that masks cross, if anything has to change: no mask can be named there."""
     trial = copy.deepcopy(network)
     unpacked, attached = unpack(trial, [writer, *readers])
-    if not unpacked or not _carry_out(plan_masks(trial, writer, readers, attached)):
+    if not unpacked or not _carry_out(
+        replace(plan_masks(trial, writer, readers, attached), attached=attached)
+    ):
         return plan_masks(network, writer, readers, {})
     unpacked, attached = unpack(network, [writer, *readers])
     plan = plan_masks(network, writer, readers, attached)

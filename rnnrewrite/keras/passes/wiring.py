@@ -28,6 +28,8 @@ class MaskPlan:
     notes: list[str] = field(default_factory=list)
     named: dict[Call, Mask] = field(default_factory=dict)
     unnamed: dict[Call, list[Mask]] = field(default_factory=dict)
+    attached: dict[Tensor, Mask] = field(default_factory=dict)
+    """Masks that the readers find on tensors although no layer puts them there."""
     reaches_loss: bool = False
     strippers: set[Call] = field(default_factory=set)
     """Calls that Keras 3 lets strip masks from tensors that others read, though the writer did not."""
@@ -136,7 +138,7 @@ def _take_recorded_masks(call: Call) -> dict[Tensor, Mask]:
 
 def _faults(plan: MaskPlan) -> Iterator[Call]:
     """The calls that some reader would give other masks. The caller may mend each before the next."""
-    flows = [MaskFlow(plan.network, reader) for reader in plan.readers]
+    flows = [MaskFlow(plan.network, reader, plan.attached) for reader in plan.readers]
     for call in list(plan.network.calls):
         for flow in flows:
             flow.visit(call)

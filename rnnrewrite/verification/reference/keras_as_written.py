@@ -111,7 +111,8 @@ def _keras_2(keras: Any, writer: Release) -> _Patches:
             mask.set_shape(inputs.shape[:2])
         if predates_zeroing:
             settings["zero_output_for_mask"] = False
-        emits_state = predates_zeroing and number <= (2, 2, 4) and not settings.get("unroll")
+        loops_in_tensorflow = not settings.get("unroll") and not writer.on_theano
+        emits_state = predates_zeroing and number <= (2, 2, 4) and loops_in_tensorflow
         if mask is None or not emits_state or mask.shape.rank != 2:
             return stock(step, inputs, initial_states, mask=mask, **settings)
 
