@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from rnnrewrite.keras import catalog, writers
+from rnnrewrite.keras.code.lambdas import takes_mask
 from rnnrewrite.keras.model import Call, KerasModel, Layer, Network, Release, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.ranks import Ranks
 
@@ -95,7 +96,7 @@ class MaskFlow:
             reads = self._release in writers.MERGES_OR_MASKS
         elif layer.is_a(*catalog.HEADED_ATTENTION):
             reads = self._release in writers.HEADS_USE_MASKS
-        elif layer.is_a(*catalog.ATTENTION) or layer.role == "custom":
+        elif layer.is_a(*catalog.ATTENTION) or layer.role == "custom" or takes_mask(layer):
             reads = True
         else:
             return {}
@@ -140,6 +141,9 @@ class MaskFlow:
             return None
         if layer.is_a(*catalog.MERGES, "Concatenate"):
             return self._merged(call, masks)
+        if layer.stand_in:
+            passed = layer.stand_in.passes_mask
+            return None if passed is None or tensor.position else masks[passed]
         if layer.role == "custom" or (layer.is_a("Lambda") and layer.config.get("mask")):
             return Unknown(layer.name, tuple(masks)) if any(masks) else None
         return self._through(layer, call.inputs[0], masks[0], tensor.position)

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
-from rnnrewrite.keras.model import KerasModel, Network, Release, input_shape, tensors_in
+from rnnrewrite.keras.code.stand_ins.swapping import swap_in, unpack_stand_ins
+from rnnrewrite.keras.masks import Mask
+from rnnrewrite.keras.model import KerasModel, Network, Release, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.passes.attention import keep_empty_attention
 from rnnrewrite.keras.passes.augmentation import forget_recorded_training, require_same_crop
 from rnnrewrite.keras.passes.cells import spell_out_repeating
@@ -55,6 +57,7 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     for plan in plans:
         _carry_out(plan)
         model.notes += plan.notes
+    unpack_stand_ins(model)
     if generation == 3 or model.container == "archive":
         untie(model)
     if generation == 3 and plans[0].reaches_loss and writer not in writers.WRAPPERS_DROP_MASKS:
@@ -93,15 +96,22 @@ def _plan(network: Network, writer: Release, readers: list[Release]) -> MaskPlan
     """Unpacks the nested models that masks cross, if anything has to change: no mask can be named there."""
     trial = copy.deepcopy(network)
     unpacked, attached = unpack(trial, [writer, *readers])
-    if not unpacked or not _carry_out(
-        replace(plan_masks(trial, writer, readers, attached), attached=attached)
-    ):
-        return plan_masks(network, writer, readers, {})
+    if not unpacked or not _carry_out(replace(_begun(trial, writer, readers, attached), attached=attached)):
+        return _begun(network, writer, readers, {})
     unpacked, attached = unpack(network, [writer, *readers])
-    plan = plan_masks(network, writer, readers, attached)
+    plan = _begun(network, writer, readers, attached)
     plan.notes += [
         f"the nested model {name!r} was unpacked, to pass masks into or out of it" for name in unpacked
     ]
+    return plan
+
+
+def _begun(
+    network: Network, writer: Release, readers: list[Release], attached: dict[Tensor, Mask]
+) -> MaskPlan:
+    """The writer's masks are noted before any layer gives way to its stand-in."""
+    plan = plan_masks(network, writer, readers, attached)
+    swap_in(plan)
     return plan
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog, writers
 from rnnrewrite.keras.masks import Computed, Mask, MaskFlow, Unknown, operands, takes_named_mask
-from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, map_tensors, tensors_in
+from rnnrewrite.keras.model import Call, Layer, Network, Release, Tensor, tensors_in
+from rnnrewrite.keras.nesting import inline
 from rnnrewrite.keras.operations import Builder
 
 # One release for each way of passing masks on that a result has to withstand, the newest last.
@@ -200,24 +201,6 @@ def unpack(network: Network, releases: list[Release]) -> tuple[list[str], dict[T
         attached.update(zip(tensors_in(call.args), tensors_in(call.kwargs.get("mask"))))
         inline(network, call)
     return list(names), attached
-
-
-def inline(network: Network, call: Call) -> None:
-    """Replaces the call of a nested model by the calls within it."""
-    inner = call.layer.network
-    assert inner
-    given = dict(zip(tensors_in(inner.inputs), tensors_in(call.args)))
-    copies: dict[Call, Call] = {}
-
-    def outside(tensor: Tensor) -> Tensor:
-        return given.get(tensor) or Tensor(copies[tensor.call], tensor.position)
-
-    for nested in inner.calls:
-        if nested.inputs:
-            args, kwargs = map_tensors([nested.args, nested.kwargs], outside)
-            copies[nested] = network.insert(call, nested.layer, *args, **kwargs).call
-    network.calls.remove(call)
-    network.redirect({Tensor(call, at): outside(t) for at, t in enumerate(tensors_in(inner.outputs))})
 
 
 def _crossed(network: Network, releases: list[Release], attached: dict[Tensor, Mask]) -> Iterator[Call]:
