@@ -24,7 +24,7 @@ class KerasChangedMeaning(Rule[KerasModel]):
     layers are taken apart. The manual's page on Keras files lists each difference.
     """
 
-    code = "RR501"
+    code = "RR601"
     name = "keras-changed-meaning"
     subject = KerasModel
     error = "none: the file opens, and gives other answers"

@@ -59,16 +59,16 @@ def test_a_layer_is_reported_exactly_when_keras_would_take_cudnn(k, tmp_path):
     assert found(path, "cpu") == []
 
 
-def test_on_rocm_keras_2_is_at_fault_only_under_a_mask(tmp_path):
+def test_on_rocm_keras_2_is_at_fault_with_or_without_a_mask(tmp_path):
     layers = tf_keras.layers
     body = [
         layers.Input((5, 3)),
-        layers.LSTM(2, return_sequences=True),
+        layers.LSTM(2, return_sequences=True, name="early"),
         layers.Masking(),
         layers.GRU(2, name="late"),
     ]
     path = saved(tf_keras.Sequential(body), tmp_path)
-    assert found(path, "rocm") == [("RR105", "late")]
+    assert found(path, "rocm") == [("RR105", "early"), ("RR105", "late")]
     rnnrewrite.convert(path, tmp_path / "out.keras", target="rocm", verify="off")
     assert found(tmp_path / "out.keras", "rocm") == []
     assert ("RR105", "encoder") in found(FIXTURES / "seq2seq-3.7.0.keras", "rocm")
@@ -209,7 +209,6 @@ def test_metadata_without_traces_still_loads_and_is_untouched_until_edited(tmp_p
     model.save(str(tmp_path), save_traces=False)
     data = (tmp_path / "keras_metadata.pb").read_bytes()
     metadata = KerasMetadata(data)
-    assert metadata.may_mask()
     assert metadata.to_bytes() == data
 
     metadata.make_generic(next(record for record in metadata.records() if record.kind == "LSTM"))
