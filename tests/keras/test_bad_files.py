@@ -135,6 +135,20 @@ def test_layers_that_feed_each_other(tmp_path):
     assert_rejected(edited(HDF5, tmp_path / "model.h5", close_the_circle), "in a circle")
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda layer: layer["config"].update(merge_mode="max"), "merge_mode"),
+        (lambda layer: layer.update(inbound_nodes=[[]]), "called on no input"),
+    ],
+)
+def test_a_layer_that_keras_could_not_have_written(damage, cause, tmp_path):
+    def edit(config):
+        damage(next(layer for layer in config["config"]["layers"] if layer["name"] == "both"))
+
+    assert_rejected(edited(HDF5, tmp_path / "model.h5", edit), cause)
+
+
 def test_weights_that_are_not_finite_are_named_and_not_verified(hdf5, tmp_path):
     hdf5[KERNEL] = np.full((4, 2), np.nan, "float32")
     hdf5.close()

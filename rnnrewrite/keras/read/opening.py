@@ -18,6 +18,7 @@ from rnnrewrite.keras.read.weights import load_weights
 from rnnrewrite.options import KerasBackend, ReadOptions
 
 _ASSUMED_KERAS_3 = "3.15.0"
+_MERGE_MODES = ("concat", "sum", "mul", "ave", None)
 
 
 def read(path: Path, options: ReadOptions | None = None) -> KerasModel:
@@ -116,4 +117,9 @@ def _require_sound_layers(model: KerasModel) -> None:
             catalog.slots(layer.kind, layer.config)
         if layer.is_a(*catalog.RECURRENT - {"RNN"}) and not isinstance(layer.config.get("units"), int):
             raise InputError(f"layer {layer.name!r} does not give its units as an integer")
+        if layer.is_a("Bidirectional") and layer.config.get("merge_mode") not in _MERGE_MODES:
+            raise InputError(f"layer {layer.name!r} has a merge_mode that Keras lacks")
+    for call in (call for network in model.networks() for call in network.calls):
+        if call.layer.is_a(*catalog.RECURRENT, *catalog.WRAPPERS) and not call.inputs:
+            raise InputError(f"layer {call.layer.name!r} is called on no input")
     masked_layers(model)
