@@ -60,6 +60,12 @@ def upgrade_kernels(layer: Layer) -> None:
         _change(layer, kernels, filters_last)
 
 
+def upgrade_highway(layer: Layer) -> None:
+    """The first releases list each bias after its matrix, and later ones both matrices first."""
+    if layer.kind == "Highway" and [weight.value.ndim for weight in layer.weights] == [2, 1, 2, 1]:
+        layer.weights = [layer.weights[at] for at in (0, 2, 1, 3)]
+
+
 def upgrade_variance(layer: Layer, writer: Release) -> None:
     """Early releases store a standard deviation, or add epsilon after taking the root."""
     if not layer.is_a("BatchNormalization") or writer.number > (1, 0, 7 if writer.on_theano else 5):
