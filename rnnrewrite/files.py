@@ -42,7 +42,7 @@ def beside(index: Path, name: str) -> Path:
 
 
 def is_text(data: bytes) -> bool:
-    """A serialized graph has a control character within its first node's tags."""
+    """Whether it starts without control characters, which a serialized graph has in its first tags."""
     return not any(byte < 9 or 13 < byte < 32 for byte in data[:_HEAD_BYTES])
 
 

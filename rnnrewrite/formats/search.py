@@ -101,13 +101,13 @@ def _may_be_model(path: Path) -> bool:
 
 
 def _may_be_text_graph(start: bytes) -> bool:
-    """MediaPipe's graphs have nodes too, which name a calculator."""
+    """Whether it starts with a field of a graph. MediaPipe's nodes differ by naming a calculator."""
     first = _FIRST_FIELD.search(start)
     return (not first or first[1] in _GRAPH_FIELDS) and b"calculator:" not in start
 
 
 def _starts_like_graph(start: bytes) -> bool:
-    """In a graph's first node an op follows the name. In SentencePiece's first piece a score does."""
+    """Whether an op follows the first name, as in a graph. In SentencePiece a score does."""
     if named := _FIRST_NAME.match(start):
         return start[named.end() + named[1][0] :][:1] in (b"\x12", b"")
     return start.startswith((b"\n", b"\x12", b"\x08\x01\x12"))  # Or a meta graph, or a SavedModel.

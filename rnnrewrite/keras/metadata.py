@@ -8,7 +8,6 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from rnnrewrite.errors import InputError
-from rnnrewrite.keras import catalog
 from rnnrewrite.keras.nest import Config, is_object, objects, parse_json
 from rnnrewrite.keras.passes.cells import around_cell
 
@@ -41,7 +40,7 @@ class Record:
 
 
 class KerasMetadata:
-    """The object graph and the variables cannot change, so neither can a layer's weights or children."""
+    """The records, open for edits. A layer's weights and children stay, as the variables do."""
 
     def __init__(self, data: bytes) -> None:
         from rnnrewrite.graph.protos import messages
@@ -71,20 +70,8 @@ class KerasMetadata:
 
         return [Record(owner(path), entry) for path, entry in saved.items()]
 
-    def may_mask(self) -> bool:
-        """False only if the layers are all Keras's own, and none makes or is handed a mask."""
-        root = self._entries[0] if self._entries else None
-        if not is_object(root) or root["class_name"] not in catalog.NETWORKS:
-            return True
-        return '"mask": [' in json.dumps(root["config"]) or any(
-            record.kind == "Masking"
-            or record.config.get("mask_zero")
-            or not (catalog.is_builtin(record.entry) or record.kind.startswith(_TRACED))
-            for record in self.records()
-        )
-
     def make_generic(self, record: Record) -> None:
-        """`RNN` keeps its cell where `LSTM` and `GRU` do, so the saved variables still fit."""
+        """Makes it an `RNN`, which keeps its cell where `LSTM` and `GRU` do, so the variables fit."""
 
         def edit(entry: Config) -> None:
             entry["config"] = around_cell(entry["class_name"], entry["config"])
@@ -96,11 +83,11 @@ class KerasMetadata:
         self._edit(record, lambda entry: entry["config"].update(settings))
 
     def revive_from_trace(self, record: Record) -> None:
-        """Keras runs the saved functions of a layer whose class it cannot find."""
+        """Renames its class, since Keras runs the saved functions of a class that it cannot find."""
         self._edit(record, lambda entry: entry.update(class_name=_TRACED + entry["class_name"]))
 
     def _edit(self, record: Record, edit: Callable[[Config], None]) -> None:
-        """A layer's config is repeated in every model and wrapper above it."""
+        """Edits each copy of a layer's config, which every model and wrapper above it repeats."""
         kind, name = record.kind, record.config.get("name")
         names = {name, str(name).removeprefix("forward_"), str(name).removeprefix("backward_")}
         settings = _behaviour(record.config)

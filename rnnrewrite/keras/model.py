@@ -44,7 +44,7 @@ class Release:
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Never changed in place, so a weight that is the same object is the same weight."""
+    """One array of a layer. It is never changed in place, so the same object is the same weight."""
 
     name: str
     value: NDArray[Any]
@@ -89,7 +89,7 @@ class Layer:
         return str(self.config["name"])
 
     def is_a(self, *kinds: str) -> bool:
-        """Users give their own classes names such as Attention, so the kind alone does not tell."""
+        """Whether it is Keras's own class of one of these names. Users' classes may be namesakes."""
         return self.role == "builtin" and self.kind in kinds
 
     def unwrapped(self) -> Iterator[Layer]:

@@ -139,7 +139,7 @@ def test_layers_that_feed_each_other(tmp_path):
     ("damage", "cause"),
     [
         (lambda layer: layer["config"].update(merge_mode="max"), "merge_mode"),
-        (lambda layer: layer.update(inbound_nodes=[[]]), "called on no input"),
+        (lambda layer: layer.update(inbound_nodes=[[["_CONSTANT_VALUE", -1, 7]]]), "called on no input"),
     ],
 )
 def test_a_layer_that_keras_could_not_have_written(damage, cause, tmp_path):

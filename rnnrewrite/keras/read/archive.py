@@ -92,7 +92,7 @@ def read_archive(path: Path) -> Contents:
 
 
 def read_weight_files(paths: Iterable[Path]) -> Contents:
-    """A `.weights.h5`, or its shards, are laid out like the weights of an archive."""
+    """Reads a `.weights.h5` or its shards, which are laid out like the weights of an archive."""
     return _contents(paths, {})
 
 

@@ -17,7 +17,7 @@ def _misfit(layer: Layer) -> InputError:
 
 
 def bind_hdf5(model: KerasModel, groups: dict[str, list[Weight]]) -> None:
-    """HDF5 has one list for each top-level layer: all that trains within it, then all that does not."""
+    """Hands out one list for each top-level layer: all that trains within it, then all that does not."""
     expected = {top: [slots_of(leaf) for leaf, _ in leaves(top, as_listed)] for top in model.network.listed}
     certain = [top for top, slots in expected.items() if any(slots)]
     if len(certain) == len(groups):  # Keras goes by position, so a separate weights file may use any names.
@@ -33,7 +33,7 @@ def bind_hdf5(model: KerasModel, groups: dict[str, list[Weight]]) -> None:
 
 
 def _share_out(top: Layer, weights: list[Weight], *, freezes: bool) -> None:
-    """Without `freezes`, as in the first releases, a frozen layer's weights stay among those that train."""
+    """Splits a list among the layers in `top`. Without `freezes`, frozen ones count as training."""
     inside = [(leaf, trains or not freezes) for leaf, trains in leaves(top, as_listed)]
     queue = deque(weights)
     for leaf, _ in inside:

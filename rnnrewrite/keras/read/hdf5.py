@@ -119,7 +119,7 @@ def text(value: Any) -> str:
 
 
 def _names(group: h5py.Group, key: str) -> list[str]:
-    """A long list is split over numbered attributes."""
+    """Reads a list of names, which if long is split over numbered attributes."""
     if key in group.attrs:
         return [text(name) for name in group.attrs[key]]
     names: list[str] = []
@@ -143,7 +143,7 @@ def backend(file: h5py.File) -> str | None:
 
 
 def is_from_keras_1(file: h5py.File) -> bool:
-    """Keras 1 names itself only in a whole model, and every later release in its weights too."""
+    """Whether the file names Keras 1 or no release. Later ones name themselves in their weights too."""
     return text(file.attrs.get("keras_version", "1.")).startswith("1.")
 
 

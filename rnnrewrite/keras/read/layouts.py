@@ -42,7 +42,7 @@ def _change(layer: Layer, names: tuple[str, ...], change: Callable[[NDArray[Any]
 
 
 def upgrade_kernels(layer: Layer) -> None:
-    """Keras 1 puts the filters first under `dim_ordering='th'`, and keeps a 1D kernel as a 2D one."""
+    """Puts the filters last, which `dim_ordering='th'` has first, and drops a 1D kernel's spare axis."""
     if not layer.is_a(*catalog.CONVOLUTIONS, *catalog.CONV_LSTM):
         return
     config = layer.config
@@ -61,13 +61,13 @@ def upgrade_kernels(layer: Layer) -> None:
 
 
 def upgrade_highway(layer: Layer) -> None:
-    """The first releases list each bias after its matrix, and later ones both matrices first."""
+    """Lists both matrices first, where the first releases have each bias after its matrix."""
     if layer.kind == "Highway" and [weight.value.ndim for weight in layer.weights] == [2, 1, 2, 1]:
         layer.weights = [layer.weights[at] for at in (0, 2, 1, 3)]
 
 
 def upgrade_variance(layer: Layer, writer: Release) -> None:
-    """Early releases store a standard deviation, or add epsilon after taking the root."""
+    """Computes the variance where early releases store a deviation, or add epsilon after the root."""
     if not layer.is_a("BatchNormalization") or writer.number > (1, 0, 7 if writer.on_theano else 5):
         return
     epsilon = layer.config["epsilon"]
@@ -80,7 +80,7 @@ def upgrade_variance(layer: Layer, writer: Release) -> None:
 
 
 def flip_kernels(layer: Layer) -> None:
-    """Theano convolves where TensorFlow correlates. Keras itself evens that out for depthwise kernels."""
+    """Mirrors kernels, since Theano convolves. Keras itself has done so for depthwise ones."""
     if layer.is_a(*catalog.CONVOLUTIONS, *catalog.CONV_LSTM):
         mirror = (slice(None, None, -1),) * spatial_rank(layer)
         _change(layer, ("kernel", "recurrent_kernel"), lambda kernel: kernel[mirror])

@@ -11,7 +11,7 @@ from rnnrewrite.keras.code.settling import settle
 from rnnrewrite.keras.masks import masked_layers
 from rnnrewrite.keras.model import KerasModel, Release, Training
 from rnnrewrite.keras.nest import objects
-from rnnrewrite.keras.read import hdf5, keras1, theano
+from rnnrewrite.keras.read import hdf5, keras1, merge, theano
 from rnnrewrite.keras.read.description import Description, describe, sniff
 from rnnrewrite.keras.read.parse import parse_model
 from rnnrewrite.keras.read.weights import load_weights
@@ -50,7 +50,7 @@ def read(path: Path, options: ReadOptions | None = None) -> KerasModel:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """Names the file. A damaged one can trip any line that reads it, with any exception."""
+    """Puts the file's name on every error. A damaged file can trip any line, with any exception."""
     try:
         yield
     except RnnRewriteError as error:
@@ -70,7 +70,7 @@ def _model(path: Path, description: Description) -> KerasModel:
     model.training = Training(description.training) if description.training else None
     if config is not description.config:
         model.shared_reading.append("the upgrade of Keras 1's layers")
-        keras1.shape_cosines(model)
+        merge.shape_cosines(model)
     return model
 
 
@@ -87,7 +87,7 @@ def _unstated_version(description: Description, notes: list[str]) -> str:
 def _ran_on_theano(
     model: KerasModel, description: Description, stored: Path, given: KerasBackend | None
 ) -> bool:
-    """Goes by the user, then by the files' word. What had to be inferred goes into the model's notes."""
+    """Whether the user, the files or the weights' names say so. An inference goes into the notes."""
     if model.release.generation == 3:
         if given is KerasBackend.THEANO:
             raise InputError(f"--keras-backend theano does not apply to Keras {model.release}")
@@ -111,7 +111,7 @@ def _ran_on_theano(
 
 
 def _require_sound_layers(model: KerasModel) -> None:
-    """Rules trust these settings, so a file that lacks them must fail here."""
+    """Rejects a file that lacks a setting which the rules rely on."""
     for layer in model.layers():
         if layer.role == "builtin" and not layer.network:
             catalog.slots(layer.kind, layer.config)

@@ -106,7 +106,7 @@ class _Parser:
         return Network(calls, Tensor(calls[0]), Tensor(calls[-1]), listed)
 
     def _implied_input(self, first: Layer, built_for: Any) -> Layer:
-        """Old Sequential models note their input on the first layer."""
+        """Makes the input layer of an old Sequential, which notes its input on its first layer."""
         candidates = (layer for layer in first.walk() if input_shape(layer))
         holder = next(candidates, first)
         shape = input_shape(holder) or without_tuples(built_for)

@@ -57,7 +57,7 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _byte_string(value: Any) -> str:
-    """Python 2 dumps a string that is not text, such as a Lambda's bytecode, as binary."""
+    """Turns bytes into text. Python 2 dumps a Lambda's bytecode as binary."""
     if not isinstance(value, bytes):
         raise InputError(f"its YAML holds a {type(value).__name__}, which Keras never writes")
     return value.decode("latin-1")

@@ -38,7 +38,7 @@ def topology(document: Config) -> Config:
 
 
 def _restore_input_shape(config: Config, generation: int) -> None:
-    """TF.js cannot read Keras 3's `batch_shape`, so people rename it in the file."""
+    """Undoes the renaming of Keras 3's `batch_shape`, by which people get TF.js to open a file."""
     for key in ("batchInputShape", "batch_input_shape"):
         if key in config:
             config[shape_key(generation)] = config.pop(key)
@@ -121,7 +121,7 @@ def by_layer(model: KerasModel, weights: list[Weight]) -> dict[str, list[Weight]
 
 
 def require_named_roles(model: KerasModel, weights: list[Weight]) -> None:
-    """Within a layer weights go by position, which a manifest that was edited may not have kept."""
+    """Rejects weights whose names disagree with the places that their order gave them."""
     names = {id(weight.value): weight.name for weight in weights}
     owners = [layer for layer in model.layers() if slots_of(layer)]
     owner_names = {layer.name for layer in owners}

@@ -56,7 +56,7 @@ def _refusal(layer: Layer, what: str) -> RefusedError:
 
 
 def _restate_convolution(network: Network, calls: list[Call], layer: Layer) -> None:
-    """Theano starts half a kernel before the input. TensorFlow pads as little as it can, more at the end."""
+    """Pads as Theano does, from half a kernel before the input. TensorFlow pads more at the end."""
     config, rank = layer.config, spatial_rank(layer)
     dilations = config.get("dilation_rate") or [1] * rank
     reaches = [(size - 1) * dilation + 1 for size, dilation in zip(config["kernel_size"], dilations)]
@@ -79,7 +79,7 @@ def _restate_convolution(network: Network, calls: list[Call], layer: Layer) -> N
 
 
 def _restate_pooling(network: Network, calls: list[Call], layer: Layer) -> None:
-    """Theano's windows of two or three start one step before the input.
+    """Pools as Theano does, whose windows of two or three start one step before the input.
 
     At a stride of one, so do TensorFlow's windows of three, and its windows of two on the mirrored input.
     The layer itself then only skips steps.

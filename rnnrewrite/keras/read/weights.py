@@ -91,7 +91,7 @@ def _bind_contents(model: KerasModel, contents: Contents) -> list[Weight]:
 
 
 def _refuse_quantised(model: KerasModel) -> None:
-    """Such a layer rounds its inputs as well, so that restoring its weights would not give its answers."""
+    """Refuses a quantised layer. It rounds its inputs too, so restoring its weights would not do."""
     for layer in model.layers():
         if mode := _quantisation(layer):
             raise RefusedError(
@@ -118,7 +118,7 @@ def _reorder_gates(model: KerasModel) -> None:
 
 
 def _settle_dtypes(model: KerasModel) -> None:
-    """Old files leave a layer's dtype to keras.json, or give an Embedding that of its input."""
+    """Spells out dtypes. Old files leave them to keras.json, or give an Embedding that of its input."""
     dtypes = (weight.value.dtype for layer in model.layers() for weight in layer.weights)
     default = next((dtype.name for dtype in dtypes if dtype.kind == "f"), "float32")
     for layer in model.layers():

@@ -28,7 +28,7 @@ _OFF_WHEN_FALSY = (
 def carry_training(
     model: KerasModel, generation: int, container: Container, renamed: dict[str, str]
 ) -> Training | None:
-    """`renamed` maps the old names of the outputs to the new. Adds to `model.notes` what is lost."""
+    """What the new file can keep, with a note of what is lost. `renamed` maps the outputs' names."""
     if not model.training:
         return None
     source = model.training

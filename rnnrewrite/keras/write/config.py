@@ -102,7 +102,7 @@ class _Emitter:
 
 
 def _name_module(entry: Config, role: str) -> None:
-    """HDF5 leaves out where a class lives, and an archive must say."""
+    """Adds where a class lives, which HDF5 leaves out and an archive must say."""
     kind = entry["class_name"]
     if "module" not in entry:
         operations = f"keras.src.ops.{catalog.OPERATION_MODULES.get(kind, 'numpy')}"

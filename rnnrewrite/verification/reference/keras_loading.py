@@ -100,7 +100,7 @@ def _zipped(source: Path, config: Config, path: Path) -> Path:
 
 
 def _under_its_suffix(stored: Path, model: KerasModel, folder: Path) -> Path:
-    """Keras goes by a file's suffix."""
+    """The file under the suffix that its content calls for, since Keras goes by that."""
     kind = sniff(stored)
     if kind == "text":  # An index, which must stay beside its shards.
         return stored
