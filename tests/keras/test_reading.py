@@ -113,6 +113,19 @@ def test_what_no_later_keras_computes_is_refused(kind, change, cause, tmp_path):
         read(edited(SOUND, tmp_path / "model.h5", edit))
 
 
+def test_a_prelu_whose_shared_axes_keras_1_did_not_record(tmp_path):
+    with h5py.File(shutil.copy(SOUND, tmp_path / "model.h5"), "r+") as file:
+        group = file["model_weights/prelu_1"]
+        (name,) = group
+        slopes = group.pop(name)[...]
+        group[name] = np.float32([0.5])
+    inputs, (recorded_output,) = recorded(SOUND)
+    got, _ = run(tmp_path / "model.h5", tmp_path / "out.h5", inputs)
+    is_negative = ~np.isclose(got[0], recorded_output, atol=1e-5)
+    assert is_negative.any()
+    assert_same([got[0][is_negative]], [(recorded_output / slopes * 0.5)[is_negative]], atol=1e-4)
+
+
 def test_a_keras_1_class_is_not_taken_for_a_later_namesake(tmp_path):
     def edit(config):
         config["config"].append({"class_name": "Softmax", "config": {"name": "mine"}})

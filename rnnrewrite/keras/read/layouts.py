@@ -66,6 +66,13 @@ def upgrade_highway(layer: Layer) -> None:
         layer.weights = [layer.weights[at] for at in (0, 2, 1, 3)]
 
 
+def recover_shared_axes(layer: Layer) -> None:
+    """Takes a `PReLU`'s `shared_axes` from the shape of its weight, since Keras 1 did not record them."""
+    if layer.is_a("PReLU"):
+        shape = layer.weights[0].value.shape
+        layer.config["shared_axes"] = [axis for axis, size in enumerate(shape, 1) if size == 1] or None
+
+
 def upgrade_variance(layer: Layer, writer: Release) -> None:
     """Computes the variance where early releases store a deviation, or add epsilon after the root."""
     if not layer.is_a("BatchNormalization") or writer.number > (1, 0, 7 if writer.on_theano else 5):

@@ -29,6 +29,7 @@ def load_weights(model: KerasModel, path: Path, gate_order: GateOrder | None) ->
         layouts.upgrade_variance(layer, model.release)
         if model.release.number < (2,):
             layouts.upgrade_highway(layer)
+            layouts.recover_shared_axes(layer)
         if model.release.on_theano:
             layouts.flip_kernels(layer)
         if layer.is_a("LSTM", "GRU"):  # Keras 2 lets a plain layer load the weights of a CuDNN one.
