@@ -14,6 +14,14 @@ class Unreadable(Exception):
     """Says what stopped the reading, as a clause about the function: "it uses ..."."""
 
 
+class Undefined(Unreadable):
+    """A global that the user could supply."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"it uses the name {name!r}, which the file does not define")
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Argument:
     """What the caller passes at this position."""

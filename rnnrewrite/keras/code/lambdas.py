@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rnnrewrite.keras.code.bytecode import Decoded, Function, decode
-from rnnrewrite.keras.code.formula import Argument, Array, Formula, Unreadable
-from rnnrewrite.keras.code.pure import require_pure
+from rnnrewrite.keras.code.formula import Argument, Array, Formula, Result, Step, Unreadable
+from rnnrewrite.keras.code.pure import public_name, require_pure
 from rnnrewrite.keras.model import Layer
 from rnnrewrite.keras.nest import Config, is_object, is_tuple
 
 Part = Literal["function", "output_shape", "mask"]
 PARTS: tuple[Part, ...] = ("function", "output_shape", "mask")
+COMPUTING: tuple[Part, ...] = ("function", "mask")
+"""An `output_shape` changes no value, so one that cannot be read is left out."""
 Given = Mapping[str, Any]
 """The user's objects by name."""
 
@@ -33,6 +35,8 @@ def find(config: Config, part: Part, given: Given) -> Formula | Supplied | Unrea
     """The best way to have one of the layer's functions, or None if it has no such function."""
     if part == "function" and is_users_own(given.get(own := identifier(str(config.get("name"))))):
         return Supplied(own)
+    if part == "function" and (formula := _library_call(config)):
+        return formula
     if names := _names(config.get(part)):
         if name := next((name for name in names if callable(given.get(name))), None):
             return Supplied(name)
@@ -50,8 +54,7 @@ def find(config: Config, part: Part, given: Given) -> Formula | Supplied | Unrea
 
 
 def is_readable(config: Config, given: Given) -> bool:
-    """An `output_shape` changes no value, so one that cannot be read is left out."""
-    return not any(isinstance(find(config, part, given), Unreadable) for part in ("function", "mask"))
+    return not any(isinstance(find(config, part, given), Unreadable) for part in COMPUTING)
 
 
 def decoded_part(config: Config, part: Part) -> Decoded | None:
@@ -108,6 +111,21 @@ def identifier(layer_name: str) -> str:
 def is_users_own(value: Any) -> bool:
     """A star import also brings `dot`, `add` and the like, which a layer may be named by chance."""
     return callable(value) and str(getattr(value, "__module__", "")).partition(".")[0] not in _LIBRARIES
+
+
+def _library_call(config: Config) -> Formula | None:
+    """For `Lambda(tf.abs)`: the file has the function's module, and its name or its code."""
+    stored, module = config.get("function"), config.get("module")
+    if is_object(stored):
+        name, module = stored["config"], stored.get("module")
+    elif decoded := decoded_part(config, "function"):
+        name = decoded.name
+    else:
+        return None
+    function = public_name(str(module), str(name))
+    return function and Formula(
+        ("x",), (Step("call", function, (INPUTS,), (*arguments(config).items(),)),), Result(0)
+    )
 
 
 def _names(stored: Any) -> list[str]:

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code import lambdas
-from rnnrewrite.keras.code.formula import Formula, Unreadable
+from rnnrewrite.keras.code.formula import Formula, Undefined, Unreadable
 from rnnrewrite.keras.code.lambdas import Given
 from rnnrewrite.keras.code.libraries import known_as, recognise
 from rnnrewrite.keras.cutting import cutting_flags
 from rnnrewrite.keras.model import KerasModel, Layer
 from rnnrewrite.keras.nest import Config, objects
-from rnnrewrite.keras.write.config import emit
 
 _SHOWN = 5
 _ALWAYS_STOCK = ("DTypePolicy", "FloatDTypePolicy", "Policy", *catalog.KERAS_2_OPERATIONS)
@@ -32,12 +31,10 @@ def missing_code(
     """The layers whose function cannot be read or whose class is missing, by the names that users know."""
     found: dict[Layer, list[Need]] = {}
     for member in model.members():
-        is_shell = member.network or any(part.network for part in member.parts.values())
-        entry = {"class_name": member.kind, "config": member.config, **member.envelope}
-        if member.role != "operation":
-            whole = entry if is_shell else emit(member, model.release.generation, "hdf5") | member.envelope
-            if needs := list(needs_of(whole, given or {}, stock, trust=trust)):
-                found[member] = needs
+        if needs := [
+            need for layer in member.unwrapped() for need in _of_layer(layer, given or {}, stock, trust)
+        ]:
+            found[member] = needs
     flags = cutting_flags(model, found) if found else None
     advice = f"cut it off with {flags}, or " if flags else ""
     return [
@@ -45,6 +42,13 @@ def missing_code(
         for member, needs in found.items()
         for need in needs
     ]
+
+
+def _of_layer(layer: Layer, given: Given, stock: Container[str], trust: bool) -> Iterator[Need]:
+    """A user's class may leave out of its config what marks the others as layers."""
+    if layer.role != "operation":
+        entry = {"class_name": layer.kind, "config": {"trainable": True} | layer.config, **layer.envelope}
+        yield from needs_of(entry, given, stock, trust=trust)
 
 
 def needs_of(config: Config, given: Given, stock: Container[str], *, trust: bool) -> Iterator[Need]:
@@ -78,14 +82,16 @@ def _is_foreign(entry: Config, stock: Container[str]) -> bool:
 
 def _unread(config: Config, given: Given, trust: bool) -> Iterator[Need]:
     name = str(config.get("name"))
-    for part in ("function", "mask"):
+    for part in lambdas.COMPUTING:
         if not isinstance(reason := lambdas.find(config, part, given), Unreadable):
             continue
         can_run = all(lambdas.runs_on_this_python(config, each) for each in lambdas.PARTS)
         if not (trust and can_run):
             wanted = f"a function `{lambdas.identifier(name)}`" if part == "function" else "its mask function"
+            wanted = f"`{reason.name}` or {wanted}" if isinstance(reason, Undefined) else wanted
             remedy = f"supply {wanted} through --custom-objects"
-            remedy += ", or pass --trust to run the file's own" if can_run else ""
+            has_code = can_run and lambdas.decoded_part(config, part)
+            remedy += ", or pass --trust to run the file's own" if has_code else ""
             yield Need(
                 name, f"has a {part.replace('mask', 'mask function')} that cannot be read ({reason})", remedy
             )

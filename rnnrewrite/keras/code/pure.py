@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from rnnrewrite.keras.code.formula import Formula, Name, Unreadable
+from rnnrewrite.keras.code.formula import Formula, Name, Undefined, Unreadable
 
 
 def _within(module: str, names: str) -> set[str]:
@@ -33,13 +34,13 @@ _PURE = {
     *_within(
         "tensorflow",
         """add add_n argsort atan atan2 batch_gather bool boolean_mask broadcast_to ceil clip_by_norm
-        clip_by_value complex complex64 concat convert_to_tensor div divide einsum ensure_shape fill
-        float16 float32 float64 floor floordiv gather_nd imag int32 int64 linspace logical_and
-        logical_not logical_or matmul mod multiply negative newaxis norm pad range rank real reciprocal
-        reduce_all reduce_any reduce_logsumexp reduce_max reduce_mean reduce_min reduce_prod reduce_sum
-        repeat reverse_sequence roll rsqrt scalar_mul sequence_mask size sort split squared_difference
-        strided_slice string subtract tan tensordot to_float to_int32 to_int64 truediv uint8 unstack
-        where""",
+        clip_by_value complex complex64 concat convert_to_tensor depth_to_space div divide einsum
+        ensure_shape fill float16 float32 float64 floor floordiv gather_nd imag int32 int64 linspace
+        logical_and logical_not logical_or matmul mod multiply negative newaxis norm pad range rank real
+        reciprocal reduce_all reduce_any reduce_logsumexp reduce_max reduce_mean reduce_min reduce_prod
+        reduce_sum repeat reverse_sequence roll rsqrt scalar_mul sequence_mask size sort space_to_depth
+        split squared_difference strided_slice string subtract tan tensordot to_float to_int32 to_int64
+        truediv uint8 unstack where""",
     ),
     *_within(
         "tensorflow.nn",
@@ -70,6 +71,16 @@ _OTHER_SPELLINGS = (
     (r"^keras\.backend\.(?=backend\.|ops\.|layers\.)", "keras."),  # After `import keras as K`.
 )
 
+# The modules that define the libraries' functions, and the names that they are used under.
+_HOMES = {
+    r"tensorflow\.python\.ops\.(gen_)?math_ops": "tf.math",
+    r"tensorflow\.python\.ops\.(gen_)?array_ops": "tf",
+    r"tensorflow\.python\.ops\.((gen_)?nn_ops|nn_impl)": "tf.nn",
+    r"(tf_)?keras(\.src)?\.backend": "K",
+    r"(tf_)?keras(\.src)?\.activations(\.activations)?": "activations",
+    r"keras(\.src)?\.ops(\.\w+)?": "ops",
+}
+
 ATTRIBUTES = frozenset(
     "_keras_shape as_list dtype get_shape indices ndim ndims rank shape value values".split()
 )
@@ -92,8 +103,18 @@ def library_path(name: Name, given: Mapping[str, Any]) -> str | None:
     if plain in _PURE or (_PURE_MODULES.fullmatch(plain) and not _NOT_PURE.search(plain)):
         return path
     if path.startswith("builtins."):
-        raise Unreadable(f"it uses the name {root!r}, which the file does not define")
+        raise Undefined(root)
     raise Unreadable(f"it uses {name.path}, which is not among the pure functions that are read")
+
+
+def public_name(module: str, function: str) -> Name | None:
+    """None unless it is a pure function of a library."""
+    for home, public in _HOMES.items():
+        if re.fullmatch(home, module):
+            with suppress(Unreadable):
+                library_path(name := Name(f"{public}.{function.removesuffix('_v2')}"), {})
+                return name
+    return None
 
 
 def require_pure(formula: Formula, given: Mapping[str, Any]) -> None:

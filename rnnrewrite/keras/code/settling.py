@@ -1,5 +1,6 @@
 """The last step of reading: applies what the user has said about a model's ends and its code."""
 
+import re
 from functools import partial
 
 from rnnrewrite.keras import catalog
@@ -21,7 +22,19 @@ def settle(model: KerasModel, options: ReadOptions) -> None:
     if is_asked and cut(model, options.inputs, options.outputs, partial(spec_of, model, options)):
         model.source_config = emit(model.root, model.release.generation, model.container)
         model.shared_reading.append("the cut")
+    model.input_names = _as_graphs_allow(model.input_names)
     model.notes += [f"no output depends on the input {name!r}" for name in unused_inputs(model.network)]
+
+
+def _as_graphs_allow(names: list[str]) -> list[str]:
+    """Keras 2 lets a layer be called "Input layer", and a signature takes no such name."""
+    allowed: list[str] = []
+    for name in names:
+        plain = re.sub(r"[^A-Za-z0-9_./-]", "_", name)
+        while plain != name and plain in names + allowed:
+            plain += "_"
+        allowed.append(plain)
+    return allowed
 
 
 def _heed_users_code(model: KerasModel, options: ReadOptions) -> None:

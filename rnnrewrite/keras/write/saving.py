@@ -14,8 +14,7 @@ from rnnrewrite.keras.passes.dialect import too_new_for_tensorflow_2_10
 from rnnrewrite.keras.passes.restating import restated
 from rnnrewrite.keras.passes.short_masks import pad_short_masks
 from rnnrewrite.keras.write.config import emit
-from rnnrewrite.keras.write.storing import save as save
-from rnnrewrite.keras.write.storing import stamp
+from rnnrewrite.keras.write.storing import save, stamp
 from rnnrewrite.options import Format, ReadOptions
 
 

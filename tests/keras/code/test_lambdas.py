@@ -116,6 +116,14 @@ def test_a_lambda_of_keras_3_converts_without_trust(tmp_path):
     assert_same(as_onnx(saved(model, tmp_path), tmp_path, FRAMES)[1], answers(model, FRAMES))
 
 
+def test_a_function_of_a_library_is_known_by_its_name(tmp_path):
+    x = keras.Input((5, 3))
+    y = keras.layers.Lambda(tf.nn.softmax)(keras.layers.Lambda(tf.abs)(x))
+    model = keras.Model(x, keras.layers.Lambda(ops.mean, arguments={"axis": 1})(y))
+    converted(saved(model, tmp_path), tmp_path / "out.keras")
+    assert_same(answers(stock(tmp_path / "out.keras"), FRAMES), answers(model, FRAMES))
+
+
 def with_lambda(function, folder, **settings):
     folder.mkdir(exist_ok=True)
     x = tf_keras.Input((5, 3))
@@ -170,9 +178,7 @@ def test_a_lambda_without_a_stock_form_is_copied_or_refused(tmp_path):
 
 
 def test_an_operation_finds_the_window_that_was_saved_by_name(tmp_path):
-    wave = tf_keras.Input((32,), name="wave")
+    wave = tf_keras.Input((32,), name="the wave")
     model = tf_keras.Model(wave, tf.abs(tf.signal.stft(wave, 8, 4, window_fn=tf.signal.hamming_window)))
-    rnnrewrite.convert(saved(model, tmp_path), tmp_path / "graph", verify="require")
     given = np.random.default_rng(0).normal(size=(2, 32)).astype("float32")
-    loaded = tf.saved_model.load(str(tmp_path / "graph"))
-    assert_same(loaded.signatures["serving_default"](wave=given).values(), answers(model, given))
+    assert_same(as_onnx(saved(model, tmp_path), tmp_path, given)[1], answers(model, given))

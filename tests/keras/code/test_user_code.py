@@ -12,7 +12,7 @@ import rnnrewrite
 from rnnrewrite.keras.code.user_code import given_objects
 from rnnrewrite.options import ReadOptions
 from tests.keras.code.support import FIXTURES, as_onnx
-from tests.keras.models import TOKENS, answers, assert_same, randomised, recorded, saved
+from tests.keras.models import FRAMES, TOKENS, answers, assert_same, randomised, recorded, saved
 
 TAGGER = """
 import keras
@@ -77,6 +77,27 @@ def test_every_missing_class_is_named_at_once(tmp_path):
     y = tf_keras.layers.RNN(cell(2))(tf_keras.layers.TimeDistributed(second(2))(first(2)(x)))
     with pytest.raises(rnnrewrite.RefusedError, match=r"First.*Second.*Cell.*--custom-objects"):
         rnnrewrite.convert(saved(tf_keras.Model(x, y), tmp_path), tmp_path / "out.onnx")
+
+
+def test_a_class_that_keeps_its_name_out_of_its_config(tmp_path):
+    class Scale(tf_keras.layers.Layer):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def call(self, x):
+            return x * self.factor
+
+        def get_config(self):
+            return {"factor": self.factor}
+
+    x = tf_keras.Input((5, 3))
+    source = saved(tf_keras.Model(x, Scale(3.0)(x)), tmp_path)
+    with pytest.raises(rnnrewrite.RefusedError, match="class Scale"):
+        rnnrewrite.convert(source, tmp_path / "out.onnx")
+    assert_same(
+        as_onnx(source, tmp_path, FRAMES, verify="off", custom_objects={"Scale": Scale})[1], [FRAMES * 3]
+    )
 
 
 def test_a_subclassed_model_converts_with_its_code(tmp_path):

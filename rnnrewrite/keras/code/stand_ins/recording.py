@@ -1,6 +1,7 @@
 """Records what reaches some layers of a model, so that each can be traced alone."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,9 +27,10 @@ def recorded(
     """Traces the whole model, since no file says what reaches a layer. Replay the calls within the block."""
     trial, twins = copy.deepcopy((model, layers))
     by_name: dict[str, Layer] = {}
-    objects = dict(given)
-    for layer, twin in dict(zip(layers, twins)).items():  # Names are unique only within one network.
-        twin.config["name"] = f"{layer.name}.{len(by_name)}"
+    objects, namesakes = dict(given), Counter(layer.name for layer in model.layers())
+    for layer, twin in dict(zip(layers, twins)).items():
+        if namesakes[layer.name] > 1:  # Names are unique only within one network.
+            twin.config["name"] = f"{layer.name}.{len(by_name)}"
         by_name[twin.name] = layer
         if lambdas.is_users_own(own := given.get(lambdas.identifier(layer.name))):
             objects[lambdas.identifier(twin.name)] = own
