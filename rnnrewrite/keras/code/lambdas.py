@@ -123,9 +123,8 @@ def _library_call(config: Config) -> Formula | None:
     else:
         return None
     function = public_name(str(module), str(name))
-    return function and Formula(
-        ("x",), (Step("call", function, (INPUTS,), (*arguments(config).items(),)),), Result(0)
-    )
+    step = Step("call", function, (INPUTS,), tuple(arguments(config).items()))
+    return Formula(("x",), (step,), Result(0)) if function else None
 
 
 def _names(stored: Any) -> list[str]:

@@ -20,13 +20,14 @@ def trace(model: KerasModel, folder: Path, options: ReadOptions) -> list[str]:
 
     try:
         with built_model(model, options) as (keras, built), explained(keras, "trace it"):
-            _save(built, serving_function(built, model), folder)
+            save_serving(built, serving_function(built, model), folder)
             return model.notes + readings(model, given_objects(keras, options))
     except RefusedError as error:
         raise RefusedError(f"{model.path}: {error}") from error
 
 
-def _save(built: Any, serve: Any, folder: Path) -> None:
+def save_serving(built: Any, serve: Any, folder: Path) -> None:
+    """Saves a function of a built model as `serving_default`, with the variables and tables that it uses."""
     import tensorflow as tf
 
     # Saving the Keras model itself would trace every layer again, and bring Keras's metadata along.

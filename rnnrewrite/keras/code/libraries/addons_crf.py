@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rnnrewrite.keras.code.libraries.chains import best_of, followed_back, shifted
+from rnnrewrite.keras.code.libraries.chains import best_of, followed_back, scan, shifted
 
 
 def define(keras: Any) -> type:
@@ -35,11 +35,10 @@ def define(keras: Any) -> type:
 
 
 def _decoded(scores: Any, counted: Any, chain: Any) -> Any:
-    def step(carried: Any, given: Any) -> Any:
-        score, link = given
-        return best_of((carried[0] + score)[:, :, None] + chain * link[:, :, None])
+    def step(carried: Any, score: Any, link: Any) -> Any:
+        return best_of((carried + score)[:, :, None] + chain * link[:, :, None])
 
     # No link follows a row's last step, so every pointer there is the best last tag.
     start = tf.zeros_like(scores[0])
-    _, pointers = tf.scan(step, (scores, shifted(counted, later=False)), (start, tf.cast(start, tf.int32)))
+    pointers = scan(step, [scores, shifted(counted, later=False)], start, tf.cast(start, tf.int32))
     return followed_back(pointers, pointers[-1, :, 0]) * tf.cast(counted[:, :, 0], tf.int32)

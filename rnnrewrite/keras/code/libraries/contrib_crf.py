@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rnnrewrite.keras.code.libraries.chains import backwards, best_of, followed_back, shifted
+from rnnrewrite.keras.code.libraries.chains import backwards, best_of, followed_back, scan, shifted
 
 
 def define(keras: Any) -> type:
@@ -45,27 +45,27 @@ def _links(valid: Any, masked: bool) -> Any:
 
 
 def _decoded(energies: Any, valid: Any, chain: Any, masked: bool) -> Any:
-    def step(carried: Any, given: Any) -> Any:
-        energy, link = given
-        return best_of((carried[0] - energy)[:, :, None] - chain * link[:, :, None])
+    def step(carried: Any, energy: Any, link: Any) -> Any:
+        return best_of((carried - energy)[:, :, None] - chain * link[:, :, None])
 
     start = tf.zeros_like(energies[0])
-    _, pointers = tf.scan(step, (energies, _links(valid, masked)), (start, tf.cast(start, tf.int32)))
+    pointers = scan(step, [energies, _links(valid, masked)], start, tf.cast(start, tf.int32))
     # The search starts from the last step's pointer for tag 0, and not from the best tag.
     tags = followed_back(pointers, pointers[-1, :, 0])
     return tf.one_hot(tags, chain.shape[0], dtype=energies.dtype)
 
 
 def _marginals(energies: Any, valid: Any, chain: Any, masked: bool) -> Any:
-    def step(carried: Any, given: Any) -> Any:
-        energy, link = given
+    def step(carried: Any, energy: Any, link: Any) -> Any:
         paths = (carried - energy)[:, :, None] - chain * link[:, :, None]
         peak = tf.reduce_max(paths, 1)
         total = peak + tf.math.log(tf.reduce_sum(tf.exp(paths - peak[:, None]), 1))
-        return total - tf.reduce_max(total, 1, keepdims=True)
+        total -= tf.reduce_max(total, 1, keepdims=True)
+        return total, total
 
     def sums(energies: Any, valid: Any) -> Any:
-        return tf.scan(step, (energies, _links(valid, masked)), tf.zeros_like(energies[0]))
+        start = tf.zeros_like(energies[0])
+        return scan(step, [energies, _links(valid, masked)], start, start)
 
     # The backward sums use the chain as it is, not transposed, and both sums enter with a minus sign.
     before, after = sums(energies, valid), backwards(sums(backwards(energies), backwards(valid)))

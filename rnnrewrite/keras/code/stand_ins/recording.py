@@ -37,7 +37,8 @@ def recorded(
     recordings: dict[Layer, list[Recording]] = {layer: [] for layer in layers}
     with built_model(trial, replace(options, custom_objects=objects)) as (keras, built):
         for each in _parts_of(built):
-            if original := by_name.get(each.name):
+            # A TensorFlowOpLayer puts its prefix before the name that it is given.
+            if original := by_name.get(each.name) or by_name.get(each.name.removeprefix("tf_op_layer_")):
                 vars(each)["call"] = _recording(each.call, original, recordings[original])
         with explained(keras, "trace it"):
             serving_function(built, trial).get_concrete_function()
