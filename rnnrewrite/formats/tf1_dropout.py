@@ -75,6 +75,9 @@ def _is_fed(graph: Graph, dropout: _Dropout) -> bool:
 
 def fix_fed_rates(graph: Graph, kept: Collection[str]) -> None:
     """Makes a placeholder such as keep_prob the constant that drops nothing, unless it is to be `kept`."""
+    for node in graph.find("Placeholder"):
+        if node.name.endswith("keras_learning_phase") and node.name not in kept:
+            graph.overwrite(node, constant_node("", np.array(False)))
     for dropout in _dropouts(graph):
         origin, harmless = _origin(graph, dropout)
         if graph.nodes[origin.node].op == "Placeholder" and origin.node not in kept:

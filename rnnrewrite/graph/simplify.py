@@ -107,9 +107,9 @@ def _as_top_graph(graph: Graph, nodes: Iterable[Node]) -> Module:
 
 
 def _pass_constants(graph: Graph, node: Node, inner: Graph) -> None:
-    """Copies constants into a function that holds a recurrent layer, whose weights they may be."""
+    """Copies constants into a function that holds a recurrent layer or a convolution, as their weights."""
     if node.op not in (*LOOPS, *BRANCHES) or not any(
-        each.find("PyFuncStateless") for each in _functions_within(inner)
+        each.find("PyFuncStateless", "Conv2D", "Conv3D") for each in _functions_within(inner)
     ):
         return
     passed = graph.inputs(node)[node.op in BRANCHES :]

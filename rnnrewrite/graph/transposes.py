@@ -2,9 +2,9 @@
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import replace
-from rnnrewrite.graph.expr import Expr, Leaf, Operation
+from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
-from rnnrewrite.graph.values import attribute
+from rnnrewrite.graph.values import INT32, attribute
 
 _POINTWISE = ("Cast", "Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 _SEARCH_DEPTH = 8
@@ -16,6 +16,10 @@ def cancel_transposes(graph: Graph) -> None:
         found = unreversed_rows(graph, operand, attribute(node, "seq_dim"), attribute(node, "batch_dim", 0))
         if found is not None and found[1] == graph.source(lengths):
             replace(graph, node, {0: found[0]})
+    # A reversal that is only measured need not run.
+    for node in graph.find("Shape") if graph.find("ReverseSequence") else ():
+        if (found := unreversed_rows(graph, graph.inputs(node)[0], 0, 1)) is not None:
+            replace(graph, node, {0: op("Shape", found[0], out_type=attribute(node, "out_type", INT32))})
     for node in graph.find("Transpose", "ReverseV2"):
         operand, setting = graph.inputs(node)
         axes = graph.integers(setting)
@@ -70,5 +74,9 @@ def unreversed_rows(
         fits = (attribute(node, "seq_dim"), attribute(node, "batch_dim", 0)) == (time_axis, batch_axis)
         return (Leaf(operand, node.attr["T"].type), graph.source(setting)) if fits else None
     order = graph.integers(setting) or []
-    inner = unreversed_rows(graph, operand, order[time_axis], order[batch_axis]) if order else None
+    inner = (
+        unreversed_rows(graph, operand, order[time_axis], order[batch_axis])
+        if len(order) > max(time_axis, batch_axis)
+        else None
+    )
     return inner and (ops.transpose(inner[0], *order), inner[1])

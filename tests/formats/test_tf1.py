@@ -222,7 +222,8 @@ def test_todays_dropout_is_switched_off_and_a_training_batch_norm_is_named(fed, 
     assert "each batch's own statistics" in result.warnings[1]
 
 
-def test_a_frozen_keras_loop_goes_to_onnx_unless_it_was_lowered(tmp_path):
+@pytest.mark.parametrize("lowered", [False, True])
+def test_a_frozen_keras_loop_goes_to_onnx(lowered, tmp_path):
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     layer, x = tf_keras.layers.SimpleRNN(3), normal(2, 5, 4)
@@ -230,11 +231,22 @@ def test_a_frozen_keras_loop_goes_to_onnx_unless_it_was_lowered(tmp_path):
         tf.TensorSpec([None, None, 4])
     )
     randomised(layer)
-    for lowered in (False, True):
-        graph_def = convert_variables_to_constants_v2(traced, lowered).graph.as_graph_def()
-        (tmp_path / f"{lowered}.pb").write_bytes(graph_def.SerializeToString())
-    result = rnnrewrite.convert(tmp_path / "False.pb", tmp_path / "out.onnx", outputs="y", verify="require")
+    graph_def = convert_variables_to_constants_v2(traced, lowered).graph.as_graph_def()
+    (tmp_path / "in.pb").write_bytes(graph_def.SerializeToString())
+    result = rnnrewrite.convert(tmp_path / "in.pb", tmp_path / "out.onnx", outputs="y", verify="require")
     assert [finding.remedy for finding in result.findings] == ["becomes ONNX's RNN op"]
     np.testing.assert_allclose(answer(tmp_path / "out.onnx", x=x), layer(x), atol=1e-5)
-    with pytest.raises(rnnrewrite.RefusedError, match="lower_control_flow=False"):
-        rnnrewrite.convert(tmp_path / "True.pb", tmp_path / "other.onnx", outputs="y")
+
+
+def test_an_old_placeholder_of_shape_nothing_has_the_rank_that_its_readers_need(tmp_path):
+    table, ids = normal(7, 2), np.array([[1, 6, 0], [3, 3, 5]], np.int32)
+    with tf.Graph().as_default() as graph:
+        words, gain = v1.placeholder(tf.int32, None, "words"), v1.placeholder(tf.float32, [], "gain")
+        tf.multiply(tf.transpose(tf.gather(table, words), [1, 0, 2]), gain, "y")
+    graph_def = graph.as_graph_def()
+    graph_def.versions.producer = 21
+    graph_def.node[0].attr["shape"].shape.unknown_rank = False
+    (tmp_path / "in.pb").write_bytes(graph_def.SerializeToString())
+    rnnrewrite.convert(tmp_path / "in.pb", tmp_path / "out.onnx", verify="off")
+    got = answer(tmp_path / "out.onnx", words=ids, gain=np.array(2, "float32"))
+    np.testing.assert_allclose(got, 2 * table[ids.T])

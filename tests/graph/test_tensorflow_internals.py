@@ -1,6 +1,9 @@
 """What we use of TensorFlow that it does not promise to keep. A failure here names what moved."""
 
+import ast
 import importlib
+import re
+from collections import defaultdict
 from importlib.machinery import ModuleSpec
 
 import pytest
@@ -9,26 +12,33 @@ from rnnrewrite import InputError
 from rnnrewrite.graph import protos
 from tests.support import ROOT
 
-PRIVATE = {
-    "graph/ports.py": ("tensorflow.python.framework", "op_def_registry", "get"),
-    "formats/saved_model.py": (
-        "tensorflow.python.saved_model.pywrap_saved_model",
-        "fingerprinting",
-        "CreateFingerprintDef",
-    ),
-}
+
+def private_names():
+    """The modules that import each private name of TensorFlow, by package and name."""
+    users = defaultdict(set)
+    for path in (ROOT / "rnnrewrite").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and re.match(
+                r"tensorflow\.(\w+\.)?python", node.module or ""
+            ):
+                for alias in node.names:
+                    users[node.module, alias.name].add(path.relative_to(ROOT).as_posix())
+    return dict(sorted(users.items()))
 
 
-@pytest.mark.parametrize("user", PRIVATE)
-def test_a_private_name_is_where_its_one_user_expects_it(user):
-    package, module, name = PRIVATE[user]
+PRIVATE = private_names()
+ATTRIBUTES = {"op_def_registry": "get", "fingerprinting": "CreateFingerprintDef"}
+
+
+@pytest.mark.parametrize(("package", "name"), PRIVATE)
+def test_a_private_name_is_where_its_one_user_expects_it(package, name):
+    user, *others = sorted(PRIVATE[package, name])
+    assert not others, f"{name} is private to TensorFlow, so only {user} should import it"
     try:
-        getattr(importlib.import_module(f"{package}.{module}"), name)
-    except (ImportError, AttributeError):
-        pytest.fail(f"TensorFlow has moved {package}.{module}.{name}; mend rnnrewrite/{user}")
-    source = ROOT / "rnnrewrite"
-    users = [path for path in source.rglob("*.py") if f"{package} import {module}" in path.read_text("utf-8")]
-    assert users == [source / user]
+        found = getattr(__import__(package, fromlist=[name]), name)
+        getattr(found, ATTRIBUTES.get(name, "__name__"))
+    except (ImportError, AttributeError) as error:
+        pytest.fail(f"TensorFlow has moved or changed {package}.{name} ({error}); mend {user}")
 
 
 @pytest.mark.parametrize(("name", "file"), protos._FILES.items())

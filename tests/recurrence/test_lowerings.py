@@ -35,7 +35,11 @@ LOWERINGS = {
 def cells(draw):
     kind, curve = draw(st.sampled_from(Kind)), Activation(draw(st.sampled_from(["tanh", "softsign"])))
     options = {
-        Kind.LSTM: {"squash": curve, "projected_units": draw(st.sampled_from([None, 3]))},
+        Kind.LSTM: {
+            "squash": curve,
+            "projected_units": draw(st.sampled_from([None, 3])),
+            "peepholes": draw(st.booleans()),
+        },
         Kind.GRU: {"reset_after": draw(st.booleans())},
     }
     return Cell(kind, UNITS, candidate=curve, **options.get(kind, {}))
@@ -47,6 +51,8 @@ def operands_of(cell):
     shapes |= {"bias": (cell.width,)} | {name: (3, width) for name, width in zip("hc", widths)}
     if cell.reset_after:
         shapes["recurrent_bias"] = (UNITS,)
+    if cell.peepholes:
+        shapes["peepholes"] = (3 * UNITS,)
     if cell.projected_units:
         shapes["projection"] = (UNITS, cell.projected_units)
     return {name: normal(*shape, seed=at, scale=0.6) for at, (name, shape) in enumerate(shapes.items())}

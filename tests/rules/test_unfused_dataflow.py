@@ -27,7 +27,9 @@ def frozen(path, build, *feeds):
         for at, variable in enumerate(v1.global_variables()):
             variable.load(normal(*variable.shape, seed=at, scale=0.4))
         answers = [session.run(results, {frames: feed["frames"], lengths: feed["lengths"]}) for feed in feeds]
-        graph_def = v1.graph_util.convert_variables_to_constants(session, graph.as_graph_def(), names)
+        graph_def = v1.graph_util.convert_variables_to_constants(
+            session, graph.as_graph_def(), [*names, "lengths"]
+        )
     path.write_bytes(graph_def.SerializeToString())
     return names, answers
 
@@ -129,7 +131,9 @@ def test_the_state_of_a_stack_can_be_exposed(tmp_path):
         return v1.nn.dynamic_rnn(stack, frames, dtype=tf.float32)[0]
 
     _, [[whole]] = frozen(tmp_path / "in.pb", build, FEED)
-    rnnrewrite.convert(tmp_path / "in.pb", tmp_path / "out.onnx", expose_state=True, verify="off")
+    rnnrewrite.convert(
+        tmp_path / "in.pb", tmp_path / "out.onnx", outputs="y0", expose_state=True, verify="off"
+    )
     run, states = load(tmp_path / "out.onnx"), [np.zeros((4, width), "float32") for width in (3, 4, 4)]
     for chunk in (slice(0, 2), slice(2, 5)):
         got = run(

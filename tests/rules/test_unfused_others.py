@@ -83,7 +83,7 @@ def test_lists_may_be_filled_backward_grow_stay_unwritten_and_be_read_back(outpu
 
     run = converted(save_function(tmp_path / "in", everything, x=[None, None, 2]), output)
     for x in (X, normal(4, 1, 2), X[:1]):
-        assert_outputs(run(x=x), [y.numpy() for y in tf.function(everything)(x)])
+        assert_outputs(run(x=x), [y.numpy() for y in tf.function(everything, autograph=False)(x)])
 
 
 @pytest.mark.parametrize("options", [{}, {"merge_repeated": False, "blank_index": 0}])

@@ -129,12 +129,10 @@ class _Construct:
 
     def _may_have_effect(self, node: Node) -> bool:
         """Whether a node that is awaited must run for its own sake. Nested constructs judge their own."""
-        return len(self.scopes.of_node[node.name]) == 1 and node.op not in (
-            *_IDLE,
-            *SWITCHES,
-            "Exit",
-            "Merge",
-        )
+        if len(self.scopes.of_node[node.name]) != 1 or node.op in (*_IDLE, *SWITCHES, "Exit", "Merge"):
+            return False
+        read = (tensor.node for user in self.graph.users(node.name) for tensor in self.graph.inputs(user))
+        return node.name not in read
 
     def _inner(self, reference: str) -> str | None:
         """What a function's node reads in place of an input. None for a control input that it loses."""

@@ -16,7 +16,9 @@ def record_shapes(module: Module) -> None:
     variables = {}
     for node in graph.find("Merge"):
         if not scopes.joins(node):
-            first, later = sorted(graph.inputs(node), key=lambda t: graph.nodes[t.node].op == "NextIteration")
+            enter, later = sorted(graph.inputs(node), key=lambda t: graph.nodes[t.node].op == "NextIteration")
+            # TensorFlow infers nothing through the Enter of a variable.
+            first = graph.inputs(graph.nodes[enter.node])[0]
             probe.top.overwrite(
                 probe.top.nodes[node.name], plain_node("Identity", first, T=node.attr["T"].type)
             )

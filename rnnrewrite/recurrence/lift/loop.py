@@ -215,9 +215,13 @@ class _Loop:
         reserve = self.graph.producer(self.starts[position], "TensorListReserve")
         length = None if reserve is None else value_as_extent(self.graph, self.graph.inputs(reserve)[1])
         keeps_last = isinstance(written.index, Invariant) and written.index.fill == 0 and length == 1
-        steps = self.stepping.lengths_of(self.sequence(reading.sequence))
-        if not (length in steps if every_step else keeps_last):
-            raise NotLiftable("it collects its outputs in an unusual way")
+        sequence = self.sequence(reading.sequence)
+        if not (length in self.stepping.lengths_of(sequence) if every_step else keeps_last):
+            raise self._doubt(sequence.tensor, "it collects its outputs in an unusual way")
+
+    def _doubt(self, tensor: Tensor, reason: str) -> NotLiftable:
+        """The error for something that the shape of a tensor would have to show."""
+        return UnknownSizes(reason) if self.graph.shape(tensor) is None else NotLiftable(reason)
 
     def _origin(self, readings: list[Reading], emitted: Symbol) -> tuple[int, str]:
         """The h that a value shows, and its filler."""
@@ -275,7 +279,9 @@ class _Loop:
         if (lengths := self._lengths(emissions)) is not None and not self.clocks_read:
             limits -= {AtLeast(lengths)}
         if not limits or not limits <= self.stepping.lengths_of(sequence):
-            raise NotLiftable("the graph does not show that it runs once for each step of its input")
+            raise self._doubt(
+                sequence.tensor, "the graph does not show that it runs once for each step of its input"
+            )
 
     def timeline(self, sequence: Tensor, dtype: int, emissions: list[_Emission]) -> _Timeline:
         graph, by_rows = self.graph, unreversed_rows(self.graph, sequence, 0, 1)
@@ -303,8 +309,7 @@ class _Loop:
             tensor = self.sequence(source).tensor
             shape = self.graph.shape(tensor)
             if shape is None or shape[2:] not in ((), (1,)):
-                kind = UnknownSizes if shape is None else NotLiftable
-                raise kind("its mask is not known to have one flag per row and step")
+                raise self._doubt(tensor, "its mask is not known to have one flag per row and step")
             mask = Leaf(tensor, BOOL)
             if backward:
                 mask = unreversed(self.graph, tensor, 0) or ops.reverse(mask)

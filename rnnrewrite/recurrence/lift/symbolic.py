@@ -205,8 +205,10 @@ class Evaluator:
         if isinstance(symbol, Invariant) and symbol.fill is not None:
             return Invariant(None, None, symbol.fill)
         first = self.graph.integers(multiples if computed is None else self.graph.inputs(computed)[0]) or []
-        if not (isinstance(symbol, MaskItem) and symbol.is_column and first[:1] == [1]):
+        if not isinstance(symbol, MaskItem) or first[:1] != [1]:
             raise NotLiftable("it applies Tile to something other than its mask")
+        if not symbol.is_column:
+            raise UnknownSizes("its mask is not known to be a column")
         return symbol
 
     def _hoisted(self, node: Node, tensor: Tensor, operands: list[Any]) -> Invariant:
