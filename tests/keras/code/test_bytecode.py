@@ -165,7 +165,7 @@ def test_mutated_bytecode_is_read_or_refused_in_little_memory():
             data[at : at + rng.choice([len(patch)] * 4 + [0, 9])] = patch
         way = read([base64.b64encode(data).decode(), *rest])
         assert len(str(way)) < 400
-        outcomes.add(type(way))
+        outcomes.add(Unreadable if isinstance(way, Unreadable) else type(way))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert outcomes == {Formula, Unreadable} and peak < 20 << 20
