@@ -4,6 +4,7 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.passes.restating import changes_of_meaning
 from rnnrewrite.keras.passes.wiring import READERS
+from rnnrewrite.keras.read.theano import affected_layers
 from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 
 
@@ -16,7 +17,8 @@ class KerasChangedMeaning(Rule[KerasModel]):
     differ in which layers get a mask, in what they emit at masked steps, and in the order of states. Keras
     3.16, for one, gives the second layer of a stack no mask. The file opens, and its answers are wrong.
 
-    A file is judged against the newest release of its own generation: Keras 3.16, or tf-keras.
+    A file is judged against the newest release of its own generation: Keras 3.16, or tf-keras. Files from
+    Keras 1, and convolutions that were trained on Theano, are always reported.
 
     ## Fix
 
@@ -32,6 +34,13 @@ class KerasChangedMeaning(Rule[KerasModel]):
     def find(self, model: KerasModel, settings: Settings, /) -> Iterator[Fault]:
         reader = READERS[model.release.generation][-1]
         today = f"Keras {reader.generation}.{reader.number[1]}" if reader.generation == 3 else "tf-keras"
+        remedy = f"restate it to compute what Keras {model.release} did"
+        if model.release.number < (2,):
+            problem = "is from Keras 1, whose files no later release computes as it did"
+            yield Fault(model.root.name, problem, remedy, severity=Severity.FIXED_ON_EXPORT)
+        for layer in affected_layers(model) if model.release.on_theano else ():
+            problem = f"in {today} it would not compute what it did on Theano"
+            yield Fault(layer.name, problem, remedy, severity=Severity.FIXED_ON_EXPORT)
         try:
             changes = changes_of_meaning(model, reader)
         except RefusedError as error:  # The format that is written decides whether this stops a conversion.
@@ -39,6 +48,5 @@ class KerasChangedMeaning(Rule[KerasModel]):
                 model.root.name, f"means something else in {today}", str(error), severity=Severity.TOLERABLE
             )
             return
-        for layer, change in changes.items():
-            remedy = f"restate it to compute what Keras {model.release} did"
-            yield Fault(layer, f"in {today} {change}", remedy, severity=Severity.FIXED_ON_EXPORT)
+        for name, change in changes.items():
+            yield Fault(name, f"in {today} {change}", remedy, severity=Severity.FIXED_ON_EXPORT)

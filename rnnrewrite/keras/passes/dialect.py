@@ -1,6 +1,7 @@
 """Respells layers for the Keras that will load them."""
 
 import copy
+from itertools import islice
 from typing import Any
 
 from rnnrewrite.errors import RefusedError
@@ -8,7 +9,7 @@ from rnnrewrite.keras import catalog
 from rnnrewrite.keras.model import Call, KerasModel, Layer, input_shape, shape_key, tensors_in
 from rnnrewrite.keras.nest import Config, is_object, objects, without_tuples
 from rnnrewrite.keras.operations import translate_operation
-from rnnrewrite.keras.passes.cells import cells_of, make_generic, selects_cudnn
+from rnnrewrite.keras.passes.cells import cells_of, count_states, make_generic, selects_cudnn
 
 # Settings that some releases write and others refuse, with the value at which they do nothing.
 _INERT: Config = {
@@ -153,6 +154,8 @@ def _respell_call(call: Call, generation: int) -> None:
         if call.layer.is_a(*catalog.ATTENTION) and call.layer.config.get("causal"):
             call.kwargs["use_causal_mask"] = True
         call.kwargs = {key: value for key, value in call.kwargs.items() if value is not None}
+        if call.layer.is_a("Bidirectional", "RNN") and call.kwargs.get("initial_state"):
+            _group_states_by_cell(call)
         return
     # Keras 3 records the defaults of a call. Keras 2 would take `training=False` as an order.
     names = ("value", "key") if call.layer.is_a(*catalog.HEADED_ATTENTION) else ("initial_state", "mask")
@@ -160,6 +163,15 @@ def _respell_call(call: Call, generation: int) -> None:
     kwargs = dict(zip(names, args[1:])) | without_tuples(call.kwargs)
     call.args = args[:1]
     call.kwargs = {key: value for key, value in kwargs.items() if value not in (None, False, [None, None])}
+
+
+def _group_states_by_cell(call: Call) -> None:
+    """Keras 2 takes the states of stacked cells as one list, and Keras 3 as a list for each cell."""
+    sides = [cells_of(side) for side in call.layer.unwrapped() if side.is_a("RNN")]
+    counts = [count_states(cell) for cells in sides for cell in cells]
+    if len(counts) > len(sides) and None not in counts:
+        states = iter(tensors_in(call.kwargs["initial_state"]))
+        call.kwargs["initial_state"] = [list(islice(states, count)) for count in counts]
 
 
 def _to_keras_3(layer: Layer) -> None:
