@@ -36,16 +36,16 @@ class KerasChangedMeaning(Rule[KerasModel]):
         today = f"Keras {reader.generation}.{reader.number[1]}" if reader.generation == 3 else "tf-keras"
         remedy = f"restate it to compute what Keras {model.release} did"
         if model.release.number < (2,):
-            problem = "is from Keras 1, whose files no later release computes as it did"
-            yield Fault(model.root.name, problem, remedy, severity=Severity.FIXED_ON_EXPORT)
+            problem, error = "is from Keras 1", "Keras does not know the old names of its layers and settings"
+            yield Fault(model.root.name, problem, remedy, severity=Severity.FIXED_ON_EXPORT, error=error)
         for layer in affected_layers(model) if model.release.on_theano else ():
             problem = f"in {today} it would not compute what it did on Theano"
             yield Fault(layer.name, problem, remedy, severity=Severity.FIXED_ON_EXPORT)
         try:
             changes = changes_of_meaning(model, reader)
-        except RefusedError as error:  # The format that is written decides whether this stops a conversion.
+        except RefusedError as reason:  # The format that is written decides whether this stops a conversion.
             yield Fault(
-                model.root.name, f"means something else in {today}", str(error), severity=Severity.TOLERABLE
+                model.root.name, f"means something else in {today}", str(reason), severity=Severity.TOLERABLE
             )
             return
         for name, change in changes.items():
