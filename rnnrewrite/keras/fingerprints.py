@@ -23,6 +23,5 @@ def _leaves_out_defaults(entry: Config) -> bool:
         layers = entry["config"]["layers"]
         built = any(layer["class_name"] == "InputLayer" for layer in layers)
         return built and "build_input_shape" not in entry["config"]
-    if kind in catalog.RECURRENT:
-        return any("training" not in call["kwargs"] for call in calls)
-    return kind in catalog.WRAPPERS and any(not {"mask", "initial_state"} & set(c["kwargs"]) for c in calls)
+    takes_mask = kind in {"Bidirectional", "GlobalAveragePooling1D", *catalog.RECURRENT, *catalog.CONV_LSTM}
+    return takes_mask and any(not call["kwargs"] for call in calls)
