@@ -127,6 +127,7 @@ def test_embedded_bytecode_runs_only_on_trust(k, tmp_path):
     [
         ({"class_name": "Lambda", "config": {"function": "system", "function_type": "function"}}, True),
         ({"class_name": "Lambda", "config": {"function": "mine", "function_type": "function"}}, False),
+        ({"class_name": "Lambda", "config": {"function_type": "lambda"}, "module": "builtins"}, True),
         ({"class_name": "TFOpLambda", "config": {"function": "io.write_file"}}, True),
         ({"class_name": "TFOpLambda", "config": {"function": "numpy_function"}}, True),
         ({"class_name": "TFOpLambda", "config": {"function": "math.reduce_max"}}, False),
@@ -140,5 +141,9 @@ def test_embedded_bytecode_runs_only_on_trust(k, tmp_path):
 def test_what_reaches_outside_the_model_needs_trust(entry, needs_trust):
     config = {"class_name": "Sequential", "config": {"layers": [entry]}}
     options = ReadOptions(custom_objects={"mine": abs})
-    with pytest.raises(rnnrewrite.RefusedError, match="pass") if needs_trust else nullcontext():
+    with (
+        pytest.raises(rnnrewrite.RefusedError, match=r"--trust|--custom-objects")
+        if needs_trust
+        else nullcontext()
+    ):
         permitted_objects(tf_keras, config, options)

@@ -25,12 +25,12 @@ _Function = Callable[..., Any]
 
 def reading_lambdas(keras: Any, writer: Release) -> AbstractContextManager[None]:
     """What cannot be read is left to Keras. `permitted_objects` lets that through only on trust."""
-    stock = keras.layers.Lambda.from_config
+    stock = keras.layers.Lambda.from_config.__func__
 
     def from_config(cls: type, /, config: Config, custom_objects: Any = None, **settings: Any) -> Any:
         given = keras.saving.get_registered_object(GIVEN, custom_objects) or {}
-        if not lambdas.is_readable(config, given):
-            return stock(config, custom_objects, **settings)
+        if cls is not keras.layers.Lambda or not lambdas.is_readable(config, given):
+            return stock(cls, config, custom_objects, **settings)
         function, shape, mask = (_function(keras, writer, config, part, given) for part in lambdas.PARTS)
         assert function
         declared = shape or lambdas.declared_shape(config)

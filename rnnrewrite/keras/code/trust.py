@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from rnnrewrite.keras import catalog
+from rnnrewrite.keras.code.lambdas import PARTS
 from rnnrewrite.keras.nest import Config, is_object, objects, substitute
 
 _WRAPS_OTHER_CODE = ("FlaxLayer", "JaxLayer", "TFSMLayer", "TorchModuleWrapper")
@@ -36,7 +37,7 @@ def _is_lambda(value: Any) -> bool:
 
 
 def _without_functions(entry: Config) -> Config:
-    functions = ("function", "mask", "output_shape")
+    functions = [key for part in PARTS for key in (part, f"{part}_type")]
     return entry | {"config": {key: value for key, value in entry["config"].items() if key not in functions}}
 
 
@@ -45,7 +46,7 @@ def _risk(entry: Config, provided: Container[str]) -> str | None:
     config = entry["config"] if isinstance(entry["config"], dict) else {}
     name = entry["config"] if kind == "function" else kind
     function = config.get("function")
-    if kind == "__lambda__":
+    if kind == "__lambda__" or any(config.get(f"{part}_type") in ("lambda", "function") for part in PARTS):
         return "holds Python bytecode"
     if kind in _WRAPS_OTHER_CODE:
         return "loads code of its own"

@@ -28,6 +28,7 @@ def write(model: KerasModel, path: Path, format: Format, options: ReadOptions) -
         result = restated(_with_stand_ins(model, generation, options), generation)
         if generation == 2:
             pad_short_masks(result)
+            _leave_windows_unnamed(result)
         renamed = dict(zip(model.output_names, result.network.output_names()))
         training = carry_training(result, generation, container, renamed)
         result.release = stamp(generation)
@@ -58,6 +59,15 @@ def _with_stand_ins(model: KerasModel, generation: int, options: ReadOptions) ->
         model.notes.append("the compile settings were dropped, along with the library that they may need")
     model.notes += readings(model, given, only_replaced=True)
     return model
+
+
+def _leave_windows_unnamed(model: KerasModel) -> None:
+    """Keras saves the window of `tf.signal.stft` by its name, and cannot load that. Hann's is the default."""
+    for call in (call for network in model.networks() for call in network.calls):
+        if call.layer.role == "operation" and isinstance(window := call.kwargs.get("window_fn"), str):
+            if window != "hann_window":
+                raise RefusedError(f"Keras could not load the {window} of layer {call.layer.name!r}")
+            del call.kwargs["window_fn"]
 
 
 def _prove_loadable(
