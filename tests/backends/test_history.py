@@ -11,7 +11,7 @@ from tests.support import load, normal
 
 
 def around_a_gru(k, steps, before=(), after=(), **settings):
-    x = y = k.Input([steps, 3], settings.pop("batch", None), "x")
+    x = y = k.Input([steps, 3], settings.pop("batch", None), name="x")
     for layer in (*before, k.layers.GRU(4, return_sequences=True, **settings), *after):
         y = layer(y)
     return randomised(k.Model(x, y), scale=0.3)

@@ -83,8 +83,9 @@ def shapes_of(
 
 def generate(specs: Mapping[str, InputSpec], scenario: Scenario, reading: Reading, seed: int) -> Arrays:
     random, shapes = np.random.default_rng(seed), shapes_of(specs, scenario, reading)
-    sequence = max(shapes.values(), key=len, default=())
-    steps = sequence[0 if reading.time_major else 1] if len(sequence) > 1 else scenario.steps
+    time_axis = slice(0, 1) if reading.time_major else slice(1, 2)
+    sequence = max(shapes.values(), key=lambda shape: (len(shape), shape[time_axis]), default=())
+    steps = sequence[time_axis.start] if len(sequence) > 1 else scenario.steps
     splits = np.cumsum([0, *scenario.valid(_batch(scenario, reading), scenario.steps).sum(1)])
     feed = {}
     for name, spec in specs.items():
