@@ -9,7 +9,7 @@ from rnnrewrite.errors import (
     RnnRewriteError,
     UnverifiedError,
 )
-from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, State, Verification
+from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, Quantization, State, Verification
 from rnnrewrite.training import portable
 from rnnrewrite.version import __version__
 
@@ -21,6 +21,7 @@ __all__ = [
     "InternalError",
     "MismatchError",
     "Outcome",
+    "Quantization",
     "RefusedError",
     "RnnRewriteError",
     "State",

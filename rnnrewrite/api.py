@@ -14,6 +14,7 @@ from rnnrewrite.options import (
     Format,
     GateOrder,
     KerasBackend,
+    Precision,
     ReadOptions,
     VerifyMode,
     VerifyOptions,
@@ -67,6 +68,7 @@ def convert(
     outputs: Iterable[str] = (),
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     expose_state: bool = False,
+    quantize: Literal["float16", "int8"] | None = None,
     tokenizer: StrPath | None = None,
     weights: StrPath | None = None,
     custom_objects: Mapping[str, Any] | str | None = None,
@@ -80,13 +82,21 @@ def convert(
     """
     from rnnrewrite import pipeline
     from rnnrewrite.targets import target_for
+    from rnnrewrite.translation import Options
 
     format = Format.of_output(Path(output))
-    options = pipeline.Options(
+    options = Options(
         format,
         target_for(format, target),
         _read_options(weights, inputs, outputs, gate_order, custom_objects, trust, keras_backend),
-        ExportOptions(signature, opset, _shapes(input_shapes or {}), expose_state, _path(tokenizer)),
+        ExportOptions(
+            signature,
+            opset,
+            _shapes(input_shapes or {}),
+            expose_state,
+            _path(tokenizer),
+            _precision(quantize),
+        ),
         _verify_options(verify, samples, atol, rtol),
         force,
     )
@@ -135,6 +145,7 @@ def _batch_keywords(format: Format, options: Mapping[str, Any]) -> dict[str, Any
         raise TypeError(f"convert_many() got an unexpected keyword argument {min(unknown)!r}")
     given |= options
     target = target_for(format, given["target"])
+    _precision(given["quantize"])
     if given["tokenizer"] is not None:
         raise InputError("--tokenizer names one file, so it applies to one model and not to a batch")
     if not isinstance(given["custom_objects"], str | None):
@@ -242,6 +253,10 @@ def split_names(names: Iterable[str]) -> tuple[str, ...]:
     """Splits each entry at its commas, as tf2onnx does."""
     entries = [names] if isinstance(names, str) else names
     return tuple(name.strip() for entry in entries for name in entry.split(",") if name.strip())
+
+
+def _precision(name: str | None) -> Precision | None:
+    return None if name is None else Precision.parse(name, "precision")
 
 
 def _gate_order(name: str | None) -> GateOrder | None:

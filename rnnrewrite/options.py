@@ -1,6 +1,6 @@
 """The options of a conversion, checked once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -54,6 +54,13 @@ class KerasBackend(Choice):
     THEANO = "theano"
 
 
+class Precision(Choice):
+    """What weights are quantized to."""
+
+    FLOAT16 = "float16"
+    INT8 = "int8"
+
+
 class VerifyMode(Choice):
     AUTO = "auto"
     REQUIRE = "require"
@@ -93,6 +100,9 @@ class ExportOptions:
     input_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     expose_state: bool = False
     tokenizer: Path | None = None
+    quantize: Precision | None = None
+    calibration: Sequence[Mapping[str, Any]] = ()
+    """What the float result was fed for the user's samples, for a runtime that quantizes activations too."""
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,21 @@ class Verification:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """What quantizing gained and cost. The errors are None where the source was not run."""
+
+    precision: str
+    size: int
+    float_size: int
+    """Both in bytes."""
+    max_error: float | None = None
+    """Against the source."""
+    top_label_agreement: float | None = None
+    """For a classifier: the share of rows that get the source's label."""
+    samples: int = 0
+
+
+@dataclass(frozen=True)
 class State:
     """A tensor that the caller carries from one call to the next."""
 
@@ -67,6 +82,8 @@ class Conversion:
     states: tuple[State, ...] = ()
     notes: tuple[str, ...] = ()
     """What it takes to deploy the result, such as the size of a microcontroller's arena."""
+    quantization: Quantization | None = None
+    """If there is one, `verification` is of the float model that was then quantized."""
 
 
 @dataclass(frozen=True)

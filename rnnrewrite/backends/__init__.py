@@ -49,6 +49,10 @@ class Backend(ABC):
     def require_writable(self, model: Model, format: Format, options: ExportOptions) -> None:  # noqa: B027
         """Refuses a kind of model, or an option, that the format cannot take."""
 
+    def calibrates(self, options: ExportOptions) -> bool:
+        """Whether it quantizes activations too, and so must be shown real inputs."""
+        return False
+
     def keeps_whole(self, model: Model, format: Format, options: ExportOptions) -> bool:
         """Whether it writes the model back as the kind of file that it is, not as one frozen signature."""
         return False

@@ -8,7 +8,7 @@ from typing import Any
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.destination import staged
-from rnnrewrite.results import Conversion, Finding, State, Verification
+from rnnrewrite.results import Conversion, Finding, Quantization, State, Verification
 
 _NAME = ".rnnrewrite.jsonl"
 
@@ -70,6 +70,7 @@ def _receipt(fields: dict[str, Any]) -> Receipt:
         Verification(**_with_tuples(done["verification"])),
         tuple(State(**each) for each in done["states"]),
         tuple(done.get("notes", ())),
+        Quantization(**done["quantization"]) if done.get("quantization") else None,
     )
     return Receipt(fields["recipe"], fields["result"], conversion)
 

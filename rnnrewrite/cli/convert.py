@@ -11,7 +11,7 @@ from rnnrewrite import api
 from rnnrewrite.cli import flags
 from rnnrewrite.cli.running import Command, complain, debugging, isolated
 from rnnrewrite.errors import InputError, RnnRewriteError
-from rnnrewrite.options import Format, VerifyMode
+from rnnrewrite.options import Format, Precision, VerifyMode
 from rnnrewrite.report import json, text
 from rnnrewrite.results import Outcome
 from rnnrewrite.targets import TARGETS
@@ -58,6 +58,11 @@ from rnnrewrite.targets import TARGETS
     type=flags.PATH,
     metavar="FILE.json",
     help="Move the text front end into this file, for Hugging Face's tokenizers. The model then takes ids.",
+)
+@click.option(
+    "--quantize",
+    type=flags.one_of(Precision),
+    help="Store the weights of ONNX or TFLite in fewer bits, and measure the cost. --atol then bounds it.",
 )
 @click.option("--to", type=flags.one_of(Format), help="Make a batch, in this format. [default: savedmodel]")
 @click.option(

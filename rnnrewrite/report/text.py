@@ -6,7 +6,7 @@ from pathlib import Path
 from rnnrewrite.report import Gate
 from rnnrewrite.report.escaping import lines, printable
 from rnnrewrite.report.findings import explanation
-from rnnrewrite.results import Conversion, Outcome, State, Verification
+from rnnrewrite.results import Conversion, Outcome, Quantization, State, Verification
 
 
 def count(number: int, noun: str) -> str:
@@ -48,7 +48,23 @@ def _conversion(done: Conversion) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in done.warnings)
     yield from (f"note: {note}" for note in done.notes)
     yield f"Wrote {done.output} ({done.format}, target {done.target})."
-    yield from _verification(done.verification)
+    if done.quantization is None:
+        yield from _verification(done.verification)
+    else:
+        yield from _limits(done.verification)
+        yield f"Before quantizing: {_verdict(done.verification).replace('Verified', 'equal to the source')}"
+        yield _cost(done.quantization)
+
+
+def _cost(done: Quantization) -> str:
+    said = (
+        f"Quantized to {done.precision}: {done.size:,} bytes, {done.size / done.float_size:.2f} of the size."
+    )
+    if done.max_error is None:
+        return f"{said} Its error was not measured."
+    agreement = done.top_label_agreement
+    labels = "" if agreement is None else f" The top label agrees on {agreement:.1%}."
+    return f"{said} Largest error {done.max_error:.1e} on {count(done.samples, 'input')}.{labels}"
 
 
 def verification(done: Verification) -> str:
@@ -105,6 +121,8 @@ def _row(outcome: Outcome) -> tuple[str, ...]:
         return source, outcome.status, "-", "-", "-"
     fixed = ",".join(sorted({finding.code for finding in done.findings if finding.fixable})) or "-"
     error = f"{done.verification.max_error:.1e}" if done.verification.status == "verified" else "not verified"
+    if (cost := done.quantization) is not None:
+        error = "not measured" if cost.max_error is None else f"{cost.max_error:.1e} in {cost.precision}"
     return source, outcome.status, fixed, error, printable(str(outcome.output))
 
 

@@ -58,7 +58,7 @@ def compare(
     `compare_layers` compares the recurrent layers' own outputs, where the model's say too little of them.
     It calls this function again, without `has_head`.
     """
-    source = replace(pair.source, inputs=_common_inputs(pair.source, pair.result))
+    source = replace(pair.source, inputs=common_inputs(pair.source, pair.result))
     trial = Trial(source, pair.chunk, pair.reach)
     if samples:
         trial.run_samples(samples)
@@ -162,11 +162,8 @@ class _Judge:
             raise
 
     def _answer(self, call: Call) -> Arrays:
-        source, result = self._pair.source, self._pair.result
         try:
-            return result.run(
-                dict(zip(_counterparts(source, result), map(call.inputs.__getitem__, source.inputs)))
-            )
+            return answer_of(self._pair, call)
         except Exception as error:
             if GUARD_MESSAGE in str(error):
                 raise _LeftOut("the source asserts right padding, and the result keeps that check") from None
@@ -210,11 +207,21 @@ class _Judge:
         return rounding if rounding > 1 and distance <= rounding else None
 
     def _paired(self, expected: Arrays, got: Arrays) -> Arrays:
-        """Gives the result's outputs the source's names: by name if both have the same, else by position."""
-        if expected and len(expected) != len(got):
-            raise MismatchError(f"the outputs are {list(got)} instead of {list(expected)}")
-        named = got if expected.keys() == got.keys() else dict(zip(expected, got.values()))
-        return {name: value for name, value in named.items() if name not in self._random}
+        return {
+            name: value for name, value in paired_outputs(expected, got).items() if name not in self._random
+        }
+
+
+def answer_of(pair: Pair, call: Call) -> Arrays:
+    values = [call.inputs[name] for name in pair.source.inputs]
+    return pair.result.run(dict(zip(_counterparts(pair.source, pair.result), values)))
+
+
+def paired_outputs(expected: Arrays, got: Arrays) -> Arrays:
+    """Gives the result's outputs the source's names: by name if both have the same, else by position."""
+    if expected and len(expected) != len(got):
+        raise MismatchError(f"the outputs are {list(got)} instead of {list(expected)}")
+    return got if expected.keys() == got.keys() else dict(zip(expected, got.values()))
 
 
 def _counterparts(source: Runner, result: Runner) -> list[str]:
@@ -226,7 +233,7 @@ def _counterparts(source: Runner, result: Runner) -> list[str]:
     raise MismatchError(f"the inputs are {list(result.inputs)} instead of {list(source.inputs)}")
 
 
-def _common_inputs(source: Runner, result: Runner) -> dict[str, InputSpec]:
+def common_inputs(source: Runner, result: Runner) -> dict[str, InputSpec]:
     """Returns the source's inputs, with the sizes that the result fixes and what only it knows."""
     specs = {}
     for (name, spec), own in zip(source.inputs.items(), _counterparts(source, result)):

@@ -14,6 +14,7 @@ from rnnrewrite.runner import CannotLoad, CannotRun, Runner
 from rnnrewrite.verification.compare import Pair, compare, compare_with_recording, merged
 from rnnrewrite.verification.inputs.sample_file import SampleFile, read_samples
 from rnnrewrite.verification.keras_layers import layer_pairs
+from rnnrewrite.verification.measure import Meter
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.side import Side
 from rnnrewrite.verification.states import Stream, Streaming, carrying_state, states_of
@@ -36,11 +37,13 @@ class Converters:
     """Converts as the result was converted, where that is known."""
 
 
-def verify_models(source: Side, result: Side, options: VerifyOptions, converters: Converters) -> Verification:
-    """Raises MismatchError, or says whether the two were shown to be equal."""
+def verify_models(
+    source: Side, result: Side, options: VerifyOptions, converters: Converters, meter: Meter | None = None
+) -> Verification:
+    """Raises MismatchError, or says whether the two were shown to be equal. A `meter` only measures them."""
     samples = None if options.samples is None else read_samples(options.samples)
     try:
-        return _Verifier(source, result, options, samples, converters).run()
+        return _Verifier(source, result, options, samples, converters, meter=meter).run()
     except CannotRun as reason:
         return Verification("unverified", reason=str(reason))
 
@@ -53,6 +56,7 @@ class _Verifier:
     samples: SampleFile | None
     converters: Converters
     has_head: bool = True
+    meter: Meter | None = None
 
     def run(self) -> Verification:
         try:
@@ -120,6 +124,8 @@ class _Verifier:
 
     def _compare(self, key: str, pair: Pair) -> Verification:
         samples = self._samples_for(key, pair.source)
+        if self.meter:
+            return self.meter(pair, samples)
         layers = partial(self._compare_layers, key, samples) if self.converters.alike else None
         return compare(pair, self.options, samples, layers, has_head=self.has_head)
 
@@ -135,17 +141,14 @@ class _Verifier:
     def _stream(self, key: str, source: Reference, stream: Stream, scratch: Path) -> Verification:
         """Compares the result, fed in several chunks, with an answer for the whole sequence."""
         steps = stream.steps_of(source)
+        in_whole_chunks = replace(self, samples=stream.fitting(self.samples))
         if steps is None:
-            return self._compare(key, Pair(*stream.in_chunks(source), stream.chunk, stream.reach))
+            return in_whole_chunks._compare(key, Pair(*stream.in_chunks(source), stream.chunk, stream.reach))
         # The source has no answer for other lengths. A conversion that agrees with it gives them.
         side = self._any_length(key, scratch)
         assert side.streaming
         (runner,) = side.open_result().values()
         stand_in = Stream(runner, side.streaming)
-        parts = [self._compare(key, Pair(*stand_in.in_chunks(source)))]
-        if not stream.chunk or (steps > stream.chunk and steps % stream.chunk == 0):
-            fresh = self.source.open_source()[key] if source.snapshot else source
-            parts.append(self._compare(key, Pair(*stream.in_chunks(fresh))))
         whole = stand_in.in_one_piece()
         known = dict(zip(whole.inputs, source.inputs.values())) | dict(source.inputs)
         specs = {name: replace(known[name], shape=spec.shape) for name, spec in whole.inputs.items()}
@@ -153,10 +156,14 @@ class _Verifier:
             f"the source takes {steps} steps only, so longer streams were compared with a conversion of it"
         )
         whole = replace(whole, inputs=specs, precision=source.precision, caveats=(caveat,))
-        parts.append(
-            compare(Pair(*stream.in_chunks(whole), stream.chunk, stream.reach), self.options, has_head=False)
-        )
-        return merged(parts)
+        pair = Pair(*stream.in_chunks(whole), stream.chunk, stream.reach)
+        if self.meter:
+            return self.meter(pair, in_whole_chunks._samples_for(key, source))
+        parts = [self._compare(key, Pair(*stand_in.in_chunks(source)))]
+        if not stream.chunk or (steps > stream.chunk and steps % stream.chunk == 0):
+            fresh = self.source.open_source()[key] if source.snapshot else source
+            parts.append(self._compare(key, Pair(*stream.in_chunks(fresh))))
+        return merged([*parts, compare(pair, self.options, has_head=False)])
 
     def _any_length(self, key: str, scratch: Path) -> Side:
         source = (

@@ -1,6 +1,6 @@
 """Opens either model of a comparison, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from rnnrewrite.formats.detect import Container, detect
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel
 from rnnrewrite.formats.reading import read_graphs
 from rnnrewrite.options import Format, ReadOptions
-from rnnrewrite.runner import CannotRun, Runner
+from rnnrewrite.runner import Arrays, CannotRun, Runner
 from rnnrewrite.targets import Capability, Target, target_for
 from rnnrewrite.verification.graph_runner import gpu_only_op, open_reference
 from rnnrewrite.verification.keras_runner import open_keras, open_keras_as_saved, save_exposing_layers
@@ -35,6 +35,8 @@ class Side:
     """What a result was made for, where that is known."""
     tokenizer: Path | None = None
     """It turns the source's texts into the ids that a result takes."""
+    on_feed: Callable[[Arrays], None] | None = None
+    """It is told each input that a result is run on."""
     exposes_layers: bool = False
     """The signature also gives the outputs of its recurrent layers."""
 
@@ -88,4 +90,14 @@ class Side:
                         f"the result holds the op {lacking}, which its runtime cannot run on a CPU"
                     )
                 return self.open_source(fit_masks=False)
-        return target.backend.open(self.path, self.read)
+        return {
+            key: self._watched(runner) for key, runner in target.backend.open(self.path, self.read).items()
+        }
+
+    def _watched(self, runner: Runner) -> Runner:
+        def run(feed: Arrays) -> Arrays:
+            if self.on_feed:
+                self.on_feed(feed)
+            return runner.run(feed)
+
+        return replace(runner, run=run)

@@ -6,7 +6,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from rnnrewrite.errors import InputError
 from rnnrewrite.runner import Arrays, InputSpec, Runner
+from rnnrewrite.verification.inputs.sample_file import Sample, SampleFile
 from rnnrewrite.verification.reference import Reference
 
 _IN, _OUT = "state_in_", "state_out_"
@@ -50,6 +52,28 @@ class Stream:
         """Returns the number of steps that a model with these sequences is fixed to."""
         shape = (runner.inputs.get(self._sequences[0]) or next(iter(runner.inputs.values()))).shape
         return shape[self._axis] if shape else None
+
+    def fitting(self, samples: SampleFile | None) -> SampleFile | None:
+        """Cuts each sample to a whole number of chunks, and drops what was recorded for a longer one."""
+        if (
+            samples is None
+            or not self.chunk
+            or any(self._sequences[0] not in each.inputs for each in samples.samples)
+        ):
+            return samples
+        fitted = []
+        for sample in samples.samples:
+            steps = sample.inputs[self._sequences[0]].shape[self._axis]
+            if steps < self.chunk:
+                raise InputError(
+                    f"{samples.path}: a sample has {steps} steps, fewer than one chunk of {self.chunk}"
+                )
+            fitted.append(
+                Sample(self._chunk(sample.inputs, 0, steps - extra))
+                if (extra := steps % self.chunk)
+                else sample
+            )
+        return replace(samples, samples=fitted)
 
     def in_one_piece(self) -> Reference:
         """Feeds it each sequence whole, so that it can stand for a source of a fixed length."""

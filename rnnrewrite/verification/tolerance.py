@@ -66,7 +66,7 @@ class Tolerance:
             return Gap(np.inf, 0, "is finite where it should be infinite")
         finite = np.isfinite(expected)
         gap = self._by_difference(expected[finite], got[finite])
-        if self.by_ratio and gap.excess <= 1 and _are_probabilities(expected):
+        if self.by_ratio and gap.excess <= 1 and are_probabilities(expected):
             return max(gap, _by_ratio(expected, got)._replace(error=gap.error))
         return gap
 
@@ -88,7 +88,7 @@ def is_discrete(values: NDArray[Any]) -> bool:
     return values.dtype.kind in "OSUbiu"
 
 
-def _are_probabilities(values: NDArray[Any]) -> bool:
+def are_probabilities(values: NDArray[Any]) -> bool:
     if values.dtype.kind != "f" or not values.size or not values.ndim or values.min() < 0:
         return False
     return bool(np.allclose(values.sum(-1), 1, rtol=0, atol=1e-4))

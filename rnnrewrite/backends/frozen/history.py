@@ -68,7 +68,7 @@ class Timeline:
         graph = self._graph
         for node in graph.ancestors(tensor.node for tensor in self._frozen.outputs.values()):
             inputs = graph.inputs(node)
-            if attribute(node, "T") not in FLOAT_TYPES or not inputs:
+            if not inputs or ("T" in node.attr and node.attr["T"].type not in FLOAT_TYPES):
                 continue
             shape = self._probe.shape(inputs[0]) or ()
             times = [axis for axis, size in enumerate(shape) if size is None]

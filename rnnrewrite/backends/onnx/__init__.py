@@ -37,7 +37,7 @@ _LACKS = re.compile(
 @dataclass(frozen=True)
 class Onnx(Backend):
     formats = (Format.ONNX,)
-    flags = ("--opset", "--input-shape", "--tokenizer")
+    flags = ("--opset", "--input-shape", "--tokenizer", "--quantize")
     errors = _ERRORS
 
     dialect: Dialect = field(default_factory=Dialect)
@@ -63,7 +63,7 @@ class Onnx(Backend):
         frozen.drop_control_edges()
         self._tell_where_nodes_run(frozen)
         frozen.lower(partial(self.lower, may_be_empty=bool(frozen.dynamic_inputs())))
-        write_onnx(frozen, path, self.dialect, options.opset)
+        write_onnx(frozen, path, self.dialect, options)
 
     def _tell_where_nodes_run(self, frozen: Frozen) -> None:
         for _, _, layer in markers(frozen.module):

@@ -18,13 +18,15 @@ class Dialect:
     """It gives the nth alpha to the nth activation, and not to the nth that takes one."""
     suits_openvino: bool = True
     """Masked nodes carry a clip, without which OpenVINO ignores their lengths."""
+    has_int8_lstm: bool = True
+    """It has onnxruntime's own op `DynamicQuantizeLSTM`."""
     has_only_cudnn: bool = False
     """It hands the CPU any recurrent node that cuDNN cannot run."""
     plans_ahead: bool = False
     """It builds an engine, for which a loop needs a trip count, and sums must be of floats."""
 
 
-CUDA = Dialect("onnxruntime's CUDA provider", suits_openvino=False, has_only_cudnn=True)
+CUDA = Dialect("onnxruntime's CUDA provider", suits_openvino=False, has_int8_lstm=False, has_only_cudnn=True)
 
 _ADDED_BY_TENSORRT_10 = (
     "CastLike DeformConv Gelu GroupNormalization Hardmax IsInf LayerNormalization Mish".split()
@@ -50,5 +52,6 @@ TENSORRT = Dialect(
     lacks_activations=("linear",),
     coefficients_by_position=True,
     suits_openvino=False,
+    has_int8_lstm=False,
     plans_ahead=True,
 )

@@ -16,6 +16,7 @@ from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
 from rnnrewrite.backends.onnx.dialect import Dialect
 from rnnrewrite.backends.onnx.loops import prepare_loops
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
+from rnnrewrite.backends.onnx.quantize import quantized
 from rnnrewrite.backends.onnx.running import start_session
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.graph import ops
@@ -24,15 +25,16 @@ from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported
 from rnnrewrite.graph.values import BFLOAT16, BOOL, FLOAT, INT32, INT64, attribute
+from rnnrewrite.options import ExportOptions
 from rnnrewrite.version import __version__
 
 DEFAULT_OPSET = 15
 _OPSETS = range(13, 19)
 
 
-def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) -> None:
+def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions) -> None:
     """Writes a lowered signature. Weights that need it go to a second file beside `path`."""
-    opset = opset or DEFAULT_OPSET
+    opset = options.opset or DEFAULT_OPSET
     if opset not in _OPSETS:
         raise InputError(f"--opset {opset} is not supported: choose from {_OPSETS[0]} to {_OPSETS[-1]}")
     for name, tensor in frozen.inputs.items():
@@ -54,6 +56,11 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, opset: int | None) 
     _require_known_ops(model, dialect)
     frozen.warnings += dict.fromkeys(_cautions(model, dialect))
     canonicalize(model.graph, interface)
+    if options.quantize:
+        if frozen.oversized:
+            raise RefusedError("--quantize takes at most 1 GiB of weights")
+        model, in_floats = quantized(model, options.quantize, has_int8_lstm=dialect.has_int8_lstm)
+        frozen.notes += [f"its {op} nodes compute in float32, so they gain in size only" for op in in_floats]
     _save(model, frozen, path)
     try:
         onnx.checker.check_model(str(path))

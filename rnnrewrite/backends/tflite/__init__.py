@@ -7,9 +7,10 @@ from pathlib import Path
 from rnnrewrite.backends import Backend
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.tflite.running import open_tflite
+from rnnrewrite.errors import InputError
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.graph.values import DOUBLE
-from rnnrewrite.options import ExportOptions, Format, ReadOptions
+from rnnrewrite.options import ExportOptions, Format, Precision, ReadOptions
 from rnnrewrite.recurrence import Cell
 from rnnrewrite.runner import Runner
 
@@ -38,6 +39,7 @@ class Tflite(Backend):
     flags = (
         "--input-shape",
         "--tokenizer",
+        "--quantize",
     )
     errors = _ERRORS
 
@@ -54,11 +56,16 @@ class Tflite(Backend):
     def form_of(self, cell: Cell, dtype: int, features: int | None) -> str:
         return "builtin TFLite ops"
 
+    def calibrates(self, options: ExportOptions) -> bool:
+        if self.micro and options.quantize is Precision.FLOAT16:
+            raise InputError("TFLite Micro has no float16 kernels; use --quantize int8")
+        return self.micro
+
     def write(self, frozen: Frozen, path: Path, format: Format, options: ExportOptions) -> None:
         from rnnrewrite.backends.tflite.writing import write_tflite
 
         frozen.drop_control_edges()
-        write_tflite(frozen, path, for_micro=self.micro)
+        write_tflite(frozen, path, options, for_micro=self.micro)
 
     def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:
         if self.micro:

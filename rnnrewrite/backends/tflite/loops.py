@@ -33,6 +33,8 @@ class Use:
     batch: int | None
     sequence: bool
     """Something reads the outputs. If nothing does, they are left undefined."""
+    unrolls: bool = False
+    """Each of a fixed number of steps is written out, with no loop."""
 
 
 def lower_to_builtins(recurrence: Recurrence, use: Use) -> Result:
@@ -46,12 +48,21 @@ class _Loops:
 
     def run(self) -> Result:
         initial = list(self.recurrence.initial)
+        if self.use.unrolls and self.use.steps:
+            return self._unrolled(self.use.steps, initial)
         if not self.use.sequence and self.use.steps != 1:
             final = loop(expr(self._steps), self._carried(initial), lambda at, old: self._step(at, old)[1])
             return Result(final[0], tuple(final))
         padded, final = self._block(self._depth, expr(0), self._steps, initial)
         rows = ops.part(padded, 0, 0, self._steps * self._batch, rank=2)
         return Result(ops.reshape(rows, self._steps, self._batch, self._width), tuple(final))
+
+    def _unrolled(self, steps: int, states: list[Expr]) -> Result:
+        outputs = []
+        for at in range(steps):
+            output, states = self._step(at, states)
+            outputs.append(output)
+        return Result(ops.reshape(ops.concat(outputs, 0), -1, self._batch, self._width), tuple(states))
 
     @property
     def _steps(self) -> Size:
@@ -86,12 +97,18 @@ class _Loops:
     def _zeros(self, rows: Size) -> Expr:
         return ops.full([rows, self._width], 0, self.recurrence.dtype)
 
-    def _step(self, at: Expr, states: list[Expr]) -> _Block:
-        updated = step(self.recurrence, ops.gather(self._projected, at), states)
+    def _step(self, at: Size, states: list[Expr]) -> _Block:
+        def row(sequence: Expr) -> Expr:
+            # TFLite Micro slices integers of 16 bits, and gathers none.
+            if isinstance(at, int):
+                return op("StridedSlice", sequence, [at], [at + 1], [1], shrink_axis_mask=1)
+            return ops.gather(sequence, at)
+
+        updated = step(self.recurrence, row(self._projected), states)
         if self.recurrence.mask is None:
             return updated[0], updated
         # Select copies whole rows, whereas SelectV2 would broadcast entry by entry.
-        valid = ops.gather(self._valid, at)
+        valid = row(self._valid)
         kept: list[Expr] = [op("Select", valid, new, old) for new, old in zip(updated, states)]
         if self.recurrence.emits_state:
             return kept[0], kept

@@ -15,7 +15,7 @@ from rnnrewrite.recurrence import Recurrence
 from rnnrewrite.recurrence.marker import markers
 
 
-def lower_layers(frozen: Frozen) -> None:
+def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool) -> None:
     for graph, node, recurrence in markers(frozen.module):
         _read_last_step_from_state(graph, node, recurrence)
     frozen.commit()
@@ -23,8 +23,8 @@ def lower_layers(frozen: Frozen) -> None:
     for graph, node, recurrence in markers(frozen.module):
         steps, batch, features = sizes[graph.name, node.name]
         recurrence = dataclasses.replace(recurrence, features=features or recurrence.features)
-        use = Use(steps, batch, sequence=_is_read(graph, graph.output(node)))
-        result = (lower_to_fused_lstm if pays_to_fuse(recurrence, use) else lower_to_builtins)(
+        use = Use(steps, batch, sequence=_is_read(graph, graph.output(node)), unrolls=unrolls)
+        result = (lower_to_fused_lstm if may_fuse and pays_to_fuse(recurrence, use) else lower_to_builtins)(
             recurrence, use
         )
         replace(graph, node, dict(enumerate(result.tensors)))

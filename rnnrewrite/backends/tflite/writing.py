@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import tensorflow as tf
 
@@ -16,21 +17,23 @@ from rnnrewrite.backends.tflite.lowering import lower_layers
 from rnnrewrite.backends.tflite.respelling import respell_ops
 from rnnrewrite.errors import RefusedError, brief
 from rnnrewrite.native_log import without_native_log
+from rnnrewrite.options import ExportOptions, Precision
 
 _LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"
 
 
-def write_tflite(frozen: Frozen, path: Path, *, for_micro: bool) -> None:
+def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micro: bool) -> None:
     if for_micro:
         micro.require_fixed_sizes(frozen)
     frozen.require_one_protobuf("TensorFlow's TFLite converter")
-    lower_layers(frozen)
+    # The converter quantizes no op that we write out ourselves, and calibrates no loop.
+    lower_layers(frozen, may_fuse=not options.quantize, unrolls=bool(options.calibration))
     respell_ops(frozen)
     if for_micro:
         micro.avoid_missing_kernels(frozen)
     frozen.fold_constants()
     widen_to_float32(frozen)
-    file = TfliteFile(_convert(frozen))
+    file = TfliteFile(_convert(frozen, options))
     write_fused_lstms(file)
     _require_builtins(file, frozen)
     _require_signature(file, frozen)
@@ -42,7 +45,7 @@ def write_tflite(frozen: Frozen, path: Path, *, for_micro: bool) -> None:
             frozen.notes.append(f"the arena takes {arena:,} bytes on this host, with the reference kernels")
 
 
-def _convert(frozen: Frozen) -> bytes:
+def _convert(frozen: Frozen, options: ExportOptions) -> bytes:
     with TemporaryDirectory() as scratch:
         write_saved_model(frozen, folder := Path(scratch, "model"))
         try:
@@ -50,9 +53,25 @@ def _convert(frozen: Frozen) -> bytes:
                 converter = tf.lite.TFLiteConverter.from_saved_model(str(folder))
                 # What has no builtin then reaches the file under its own name, where it can be reported.
                 converter.allow_custom_ops = True
+                _set_precision(converter, options)
                 return converter.convert()
         except Exception as error:
             raise RefusedError(_explain(error, frozen)) from error
+
+
+def _set_precision(converter: Any, options: ExportOptions) -> None:
+    if options.quantize:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if options.quantize is Precision.FLOAT16:
+        converter.target_spec.supported_types = [tf.float16]
+    if options.calibration:
+        # An error in a state is fed back, so activations get 16 bits.
+        converter.representative_dataset = lambda: map(dict, options.calibration)
+        ops = tf.lite.OpsSet
+        converter.target_spec.supported_ops = [
+            ops.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8,
+            ops.TFLITE_BUILTINS,
+        ]
 
 
 def _explain(error: Exception, frozen: Frozen) -> str:
