@@ -1,14 +1,14 @@
 """Each contestant as a function from a batch of frames to the output, and the race between them."""
 
-import random
-import statistics
 import sys
-import time
+from functools import partial
 
 import numpy as np
 import onnxruntime
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
+
+from rnnrewrite import timing
 
 
 def tensorflow(path):
@@ -50,16 +50,10 @@ def openvino(path):
 
 
 def race(contestants, frames, seconds, least_turns=7):
-    """Median seconds per call. The contestants take turns, so that a change in load hits all alike."""
+    """Median seconds per call, once the contestants have shown that they agree."""
     answers = {name: run(frames) for name, run in contestants.items()}
     for name, answer in answers.items():
         np.testing.assert_allclose(answer, next(iter(answers.values())), atol=1e-4, err_msg=name)
-    times, deadline = {name: [] for name in contestants}, time.perf_counter() + seconds
-    order = random.Random(0)
-    while time.perf_counter() < deadline or min(map(len, times.values())) < least_turns:
-        for name, run in order.sample(list(contestants.items()), len(contestants)):
-            run(frames)  # The one before left the caches cold, as they never are in a server.
-            start = time.perf_counter()
-            run(frames)
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return timing.race(
+        {name: partial(run, frames) for name, run in contestants.items()}, seconds, least_turns
+    )

@@ -1,6 +1,6 @@
 """Makes GPU-trained TensorFlow LSTM, GRU and SimpleRNN models run anywhere, and checks the numbers."""
 
-from rnnrewrite.api import check, convert, convert_many, verify
+from rnnrewrite.api import check, convert, convert_many, inspect, verify
 from rnnrewrite.errors import (
     InputError,
     InternalError,
@@ -9,7 +9,16 @@ from rnnrewrite.errors import (
     RnnRewriteError,
     UnverifiedError,
 )
-from rnnrewrite.results import CheckReport, Conversion, Finding, Outcome, Quantization, State, Verification
+from rnnrewrite.results import (
+    CheckReport,
+    Conversion,
+    Finding,
+    Inspection,
+    Outcome,
+    Quantization,
+    State,
+    Verification,
+)
 from rnnrewrite.training import portable
 from rnnrewrite.version import __version__
 
@@ -18,6 +27,7 @@ __all__ = [
     "Conversion",
     "Finding",
     "InputError",
+    "Inspection",
     "InternalError",
     "MismatchError",
     "Outcome",
@@ -31,6 +41,7 @@ __all__ = [
     "check",
     "convert",
     "convert_many",
+    "inspect",
     "portable",
     "verify",
 ]

@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from rnnrewrite.errors import InputError, InternalError, RnnRewriteError, brief
 from rnnrewrite.options import (
@@ -19,20 +19,27 @@ from rnnrewrite.options import (
     VerifyMode,
     VerifyOptions,
 )
-from rnnrewrite.results import CheckReport, Conversion, Outcome, Verification
+from rnnrewrite.results import CheckReport, Conversion, Inspection, Outcome, Race, Verification
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
+class LiveModel(Protocol):
+    """A Keras 2 or Keras 3 model object."""
+
+    name: str
+    built: bool
+
+
 def check(
-    model: StrPath,
+    model: StrPath | LiveModel,
     *,
     target: str = "portable",
     gate_order: Literal["cudnn", "miopen"] | None = None,
     select: Iterable[str] = ("ALL",),
     ignore: Iterable[str] = (),
 ) -> CheckReport:
-    """Lists what would keep a model from running on the target. Imports no TensorFlow.
+    """Lists what would keep a model from running on the target. Imports no TensorFlow for a path.
 
     `select` and `ignore` take rule codes and their prefixes. No pyproject.toml is read.
     """
@@ -45,6 +52,18 @@ def check(
 
     settings = Settings(target_named(target), _gate_order(gate_order))
     rules = selected(split_names(select), split_names(ignore))
+    if not isinstance(model, str | os.PathLike):
+        from rnnrewrite import live
+
+        with _our_errors(), live.saved(model, ReadOptions(), as_layers=live.has_layers(model)) as source:
+            report = check(
+                source.path,
+                target=target,
+                gate_order=gate_order,
+                select=select,
+                ignore=[*split_names(ignore), "RR502"],
+            )
+        return replace(report, path=Path(model.name))
     with _our_errors(model):
         loaded = read_model(detect(Path(model)), ReadOptions(), must_run=False)
         parts = parts_met_by(settings.target, loaded)
@@ -52,7 +71,7 @@ def check(
 
 
 def convert(
-    model: StrPath,
+    model: StrPath | LiveModel,
     output: StrPath,
     *,
     target: str | None = None,
@@ -100,8 +119,21 @@ def convert(
         _verify_options(verify, samples, atol, rtol),
         force,
     )
+    if not isinstance(model, str | os.PathLike):
+        from rnnrewrite import live
+
+        with _our_errors():
+            return live.convert(model, Path(output), options)
     with _our_errors(model):
         return pipeline.convert(Path(model), Path(output), options)
+
+
+def inspect(model: StrPath, *, weights: StrPath | None = None) -> Inspection:
+    """Describes a file's signatures, recurrent layers, code and weights. Imports no TensorFlow."""
+    from rnnrewrite import inspection
+
+    with _our_errors(model):
+        return inspection.inspect(Path(model), ReadOptions(_path(weights)))
 
 
 def convert_many(
@@ -226,8 +258,31 @@ def record(
     return len(file.samples), file.device
 
 
+def bench(
+    model: StrPath,
+    *,
+    input_shapes: Mapping[str, Sequence[int]],
+    seconds: float,
+    gate_order: str | None,
+    signature: str | None,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    weights: StrPath | None,
+    custom_objects: str | None,
+    trust: bool,
+    keras_backend: str | None,
+) -> Race:
+    """Times a model on each target that this host can run, for `rnnrewrite bench`."""
+    from rnnrewrite.bench import bench
+    from rnnrewrite.formats.detect import detect
+
+    read = _read_options(weights, inputs, outputs, gate_order, custom_objects, trust, keras_backend)
+    with _our_errors(model):
+        return bench(detect(Path(model)).path, read, signature, _shapes(input_shapes), seconds)
+
+
 @contextmanager
-def _our_errors(model: StrPath) -> Iterator[None]:
+def _our_errors(model: StrPath = "") -> Iterator[None]:
     """Turns any exception into one of ours. An unforeseen one is a bug, unless the model is damaged."""
     from rnnrewrite.formats.soundness import require_loadable
 
@@ -242,7 +297,7 @@ def _our_errors(model: StrPath) -> Iterator[None]:
         raise InputError(f"a package that this needs cannot be imported: {brief(error)}") from error
     except Exception as error:
         require_loadable(Path(model))
-        raise InternalError.of(error, f"{model}: ") from error
+        raise InternalError.of(error, f"{model}: " if model else "") from error
 
 
 def _path(path: StrPath | None) -> Path | None:

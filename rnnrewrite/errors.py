@@ -1,5 +1,9 @@
 """The one family of exceptions that rnnrewrite raises."""
 
+import re
+
+_LONGEST_SENTENCE = 400
+
 
 class RnnRewriteError(Exception):
     """Base class. `exit_code` is what the command line exits with."""
@@ -35,10 +39,25 @@ class UnverifiedError(RnnRewriteError):
 
 
 def brief(error: BaseException, limit: int = 300) -> str:
-    """Another library's error on one line, without the Python stack that TensorFlow pastes in."""
-    text = str(getattr(error, "message", "") or error)
+    """Puts another library's error on one line, without its colours and the stack that TensorFlow pastes in.
+
+    Past the limit it loses sentences from the middle, since the cause comes first and the remedy last.
+    """
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(getattr(error, "message", "") or error))
     if "Detected at node" in text:
         noise = (" ", "\t", "Detected at node", "Node: ", "Graph execution error", "Original stack trace")
         text = "\n".join(line for line in text.splitlines() if not line.startswith(noise))
     text = " ".join(text.split()) or type(error).__name__
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    if len(text) <= limit:
+        return text
+    first, *others = map(_shortened, re.split(r"(?<=[.?]) (?=[A-Z])", text))
+    kept = [first]
+    while len(others) > 1 and len(" ".join([*kept, others[0], others[-1]])) <= limit:
+        kept.append(others.pop(0))
+    return " ".join([*kept, *(["[...]"] if len(others) > 1 else []), *others[-1:]])
+
+
+def _shortened(sentence: str) -> str:
+    """Cuts the middle out of a sentence that quotes a whole config or graph."""
+    half = _LONGEST_SENTENCE // 2
+    return sentence if len(sentence) <= _LONGEST_SENTENCE else f"{sentence[:half]} [...] {sentence[-half:]}"

@@ -1,5 +1,6 @@
 """What the public functions return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -71,6 +72,47 @@ class State:
 
 
 @dataclass(frozen=True)
+class Port:
+    """An input or an output. What the file does not record is None, and so is a size that may vary."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True)
+class RecurrentLayer:
+    name: str
+    cell: str
+    """"LSTM", "GRU", "RNN", or what else the file calls it."""
+    units: int | None
+    direction: Literal["forward", "backward", "bidirectional"]
+    masked: bool
+    stateful: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: Path
+    format: str
+    writer: str | None
+    signatures: tuple[Signature, ...]
+    recurrent_layers: tuple[RecurrentLayer, ...]
+    weight_bytes: int | None
+    cut_points: tuple[str, ...] = ()
+    """Names that `inputs` and `outputs` take. For a graph they also take any tensor's."""
+    code: tuple[str, ...] = ()
+    """The code that the file holds or needs."""
+
+
+@dataclass(frozen=True)
 class Conversion:
     source: Path
     output: Path
@@ -84,6 +126,8 @@ class Conversion:
     """What it takes to deploy the result, such as the size of a microcontroller's arena."""
     quantization: Quantization | None = None
     """If there is one, `verification` is of the float model that was then quantized."""
+    signatures: tuple[Signature, ...] = ()
+    """Of the result."""
 
 
 @dataclass(frozen=True)
@@ -96,3 +140,24 @@ class Outcome:
     conversion: Conversion | None = None
     """For a skipped model, the earlier one that still holds."""
     error: RnnRewriteError | None = None
+
+
+@dataclass(frozen=True)
+class RaceEntry:
+    target: str
+    suffix: str = ""
+    seconds: float | None = None
+    size: int | None = None
+    max_error: float | None = None
+    failure: str | None = None
+    """Why it has no figures."""
+
+
+@dataclass(frozen=True)
+class Race:
+    """What `rnnrewrite bench` measured."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    source_seconds: float | None
+    """None if the source does not run on this host."""
+    entries: tuple[RaceEntry, ...]

@@ -27,6 +27,8 @@ class Capability(Flag):
     """It has kernels for some cuDNN ops, in MIOpen's gate order."""
     PACKS_PARAMS = auto()
     """It has the ops that pack and unpack cuDNN's parameters, though not the one that measures them."""
+    RUNS_ON_ANY_HOST = auto()
+    """Its runtime is a library for any CPU, so `bench` times it."""
     NCHW_BIAS = auto()
     """Channels-first BiasAdd works from rank 3 on."""
     NCHW_BATCH_NORM = auto()
@@ -49,6 +51,7 @@ class Target:
         return bool(capability & self.capabilities)
 
 
+_HERE = Capability.RUNS_ON_ANY_HOST
 _NCHW = Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM | Capability.NCHW_CONVOLUTIONS
 _ON_A_CPU = Capability.TENSORFLOW | Capability.NEVER_A_GPU | Capability.NCHW_BIAS | Capability.NCHW_BATCH_NORM
 _ON_A_GPU = Capability.TENSORFLOW | Capability.GPU | _NCHW
@@ -56,14 +59,14 @@ _PADDED = dict.fromkeys(("RR101", "RR102", "RR105"), "ROCm MIOpen only supports 
 _NO_ENGINE = {"RR301": "none: the engine fails to build, or returns unpadded values"}
 
 TARGETS = (
-    Target("portable", TensorFlow(), Capability.TENSORFLOW),
-    Target("cpu", TensorFlow(tunes_for_cpu=True), _ON_A_CPU),
+    Target("portable", TensorFlow(), Capability.TENSORFLOW | _HERE),
+    Target("cpu", TensorFlow(tunes_for_cpu=True), _ON_A_CPU | _HERE),
     Target("rocm", TensorFlow(), _ON_A_GPU | Capability.MIOPEN, _PADDED),
     Target("directml", TensorFlow(), _ON_A_GPU | Capability.PACKS_PARAMS),
-    Target("onnxruntime", Onnx(), _NCHW),
+    Target("onnxruntime", Onnx(), _NCHW | _HERE),
     Target("onnxruntime-cuda", Onnx(CUDA), _NCHW),
     Target("tensorrt", Onnx(TENSORRT), _NCHW, _NO_ENGINE),
-    Target("litert", Tflite(), Capability.NCHW_BIAS),
+    Target("litert", Tflite(), Capability.NCHW_BIAS | _HERE),
     Target("litert-micro", Tflite(micro=True), Capability.NCHW_BIAS),
 )
 """The first that reads a format is its default."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from rnnrewrite import progress
 from rnnrewrite.backends.frozen.freeze import freeze
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.backends.frozen.streaming import expose_state, keep_hidden_state
@@ -47,7 +48,9 @@ class Written:
 
 
 def translate(source: Side, path: Path, options: Options, journal: Journal) -> Written:
+    progress.announce("reading")
     model = read_model(detect(source.path), source.read) if source.is_keras else source.read_graphs()
+    progress.announce("rewriting")
     backend = options.target.backend
     backend.require_writable(model, options.format, options.export)
     # The object graph of a SavedModel does not know the outputs that were added to show its layers.
@@ -109,6 +112,7 @@ def _export(frozen: Frozen, path: Path, options: Options, journal: Journal) -> W
     if tokenizer := options.export.tokenizer:
         tokenizer.write_text(json.dumps(extract_tokenizer(frozen), ensure_ascii=False, indent=1), "utf-8")
     (expose_state if options.export.expose_state else keep_hidden_state)(frozen, options.export.input_shapes)
+    progress.announce("writing")
     options.target.backend.write(frozen, path, options.format, options.export)
     journal.warn(*frozen.warnings)
     journal.notes += dict.fromkeys(frozen.notes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.destination import staged
-from rnnrewrite.results import Conversion, Finding, Quantization, State, Verification
+from rnnrewrite.results import Conversion, Finding, Port, Quantization, Signature, State, Verification
 
 _NAME = ".rnnrewrite.jsonl"
 
@@ -71,9 +71,17 @@ def _receipt(fields: dict[str, Any]) -> Receipt:
         tuple(State(**each) for each in done["states"]),
         tuple(done.get("notes", ())),
         Quantization(**done["quantization"]) if done.get("quantization") else None,
+        tuple(map(_signature, done.get("signatures", ()))),
     )
     return Receipt(fields["recipe"], fields["result"], conversion)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+def _signature(fields: dict[str, Any]) -> Signature:
+    inputs, outputs = (
+        tuple(Port(**_with_tuples(port)) for port in fields[side]) for side in ("inputs", "outputs")
+    )
+    return Signature(fields["name"], inputs, outputs)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
+from rnnrewrite import progress
 from rnnrewrite.errors import InternalError, RnnRewriteError
 
 _SECONDS_TO_UNWIND = 5
@@ -28,10 +29,15 @@ def serve(folder: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     calls: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, calls, folder), daemon=True).start()
+
+    def send(reply: object) -> None:
+        pickle.dump(reply, replies)
+        replies.flush()
+
+    progress.listener.set(send)
     try:
         while call := calls.get():
-            pickle.dump(_answer(call), replies)
-            replies.flush()
+            send(_answer(call))
             gc.collect()
     except (KeyboardInterrupt, BrokenPipeError):
         pass

@@ -17,7 +17,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypeVar, cast
 
+from rnnrewrite import progress
 from rnnrewrite.errors import InputError
+from rnnrewrite.formats.destination import WORKER_VARIABLE, swept
 
 T = TypeVar("T")
 
@@ -42,7 +44,7 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env={**TENSORFLOW_DEFAULTS, **os.environ, "TMPDIR": self._folder},
+            env={**TENSORFLOW_DEFAULTS, **os.environ, "TMPDIR": self._folder, WORKER_VARIABLE: self._folder},
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
         self._requests = cast(IO[bytes], self._process.stdin)
@@ -56,11 +58,9 @@ class Worker:
         self, function: Callable[[], T], model: Path, output: Path | None = None, timeout: float | None = None
     ) -> T:
         """Runs a picklable function that works on `model` and may write `output`. Raises what it raises."""
-        from rnnrewrite.formats.destination import swept
-
         if timeout is not None:
             self.call(_import_tensorflow, model)  # Off the clock.
-        with swept(output, self._process.pid):
+        with swept(output, self._folder):
             value, error = self._exchange(function, model, timeout)
         if error is not None:
             raise error
@@ -75,7 +75,9 @@ class Worker:
             alarm.start()
             pickle.dump(request, self._requests)
             self._requests.flush()
-            return pickle.load(self._replies)
+            while isinstance(reply := pickle.load(self._replies), str):
+                progress.announce(reply)
+            return reply
         except (EOFError, OSError, pickle.UnpicklingError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)  # Its own exit status says more than our kill's.

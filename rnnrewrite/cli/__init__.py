@@ -10,12 +10,13 @@ import click
 from rnnrewrite.cli.check import check
 from rnnrewrite.cli.convert import convert
 from rnnrewrite.cli.explain import doctor, rules
+from rnnrewrite.cli.look import bench, inspect
 from rnnrewrite.cli.verify import record, verify
 from rnnrewrite.version import __version__
 
 
 @click.group(
-    commands=[convert, check, verify, record, rules, doctor],
+    commands=[convert, check, inspect, bench, verify, record, rules, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="rnnrewrite %(version)s")

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,13 @@ from rnnrewrite.targets import TARGETS
 
 @click.command(cls=Command)
 @flags.models
-@click.option("--target", type=flags.one_of(TARGETS), help="The runtime to check for. [default: portable]")
+@click.option(
+    "--target",
+    "targets",
+    type=flags.one_of(TARGETS),
+    multiple=True,
+    help="A runtime to check for. Repeat it for several. [default: portable]",
+)
 @click.option(
     "--format",
     type=click.Choice(["text", "json", "sarif", "github"], case_sensitive=False),
@@ -24,6 +30,12 @@ from rnnrewrite.targets import TARGETS
 )
 @click.option("--select", multiple=True, metavar="CODES", help="Only these rules, by code or prefix.")
 @click.option("--ignore", multiple=True, metavar="CODES", help="Not these rules, by code or prefix.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these names or paths out of a search.")
+@click.option(
+    "--fail-on",
+    type=flags.one_of(["any", "unfixable"]),
+    help="Exit 1 on any finding, or only on one for which `convert` would refuse. [default: any]",
+)
 @flags.gate_order
 def check(models: tuple[Path, ...], format: str, **given: Any) -> int:
     """List what would keep models from running on a target.
@@ -31,29 +43,37 @@ def check(models: tuple[Path, ...], format: str, **given: Any) -> int:
     A MODEL is a file, a SavedModel or a folder to search. Defaults come from `[tool.rnnrewrite]` in the
     nearest pyproject.toml. TensorFlow is not imported.
     """
-    from rnnrewrite.cli.config import check_options
+    from rnnrewrite.cli.config import FailOn, config_for
     from rnnrewrite.report import github, json, sarif, text
 
-    seen = Gate()
+    seen, fails = Gate(), False
+    searches = {path: config_for(path, **given).exclude for path in models}
     # Options first, so that a fault in them is told once and before any work.
-    for model, options in [(model, check_options(model, **given)) for model in _models(models, seen)]:
+    for model, config in [(model, config_for(model, **given)) for model in _models(searches, seen)]:
         try:
-            seen.reports.append(api.check(model, **options))
+            reports = [
+                api.check(model, target=target, gate_order=config.gate_order, select=config.codes)
+                for target in config.targets
+            ]
         except RnnRewriteError as error:
             _note_unusable(model, error, seen)
+            continue
+        seen.reports.extend(reports)
+        findings = [finding for report in reports for finding in report.findings]
+        fails |= any(finding.blocking or config.fail_on == FailOn.ANY for finding in findings)
     render = {"text": text.gate, "json": json.gate, "sarif": sarif.gate, "github": github.gate}[format]
     click.echo(render(seen), nl=False)
-    return InputError.exit_code if seen.unusable else int(any(report.findings for report in seen.reports))
+    return InputError.exit_code if seen.unusable else int(fails)
 
 
-def _models(paths: Sequence[Path], seen: Gate) -> Iterator[Path]:
-    """Each once, however often it is named."""
+def _models(searches: Mapping[Path, Sequence[str]], seen: Gate) -> Iterator[Path]:
+    """Yields each model once, however often it is named."""
     from rnnrewrite.formats.detect import extent, find_models
 
     places = set()
-    for path in paths:
+    for path, exclude in searches.items():
         try:
-            for model, _ in find_models([path]):
+            for model, _ in find_models([path], exclude):
                 if extent(model) not in places:
                     places.add(extent(model))
                     yield model

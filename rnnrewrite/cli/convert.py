@@ -42,14 +42,7 @@ from rnnrewrite.targets import TARGETS
 @flags.gate_order
 @flags.reading
 @click.option("--opset", type=int, help="The ONNX opset.")
-@click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    callback=flags.parse_shapes,
-    metavar="NAME=1,128,9",
-    help="Fix an input's sizes, in ONNX or TFLite. Repeat it for each input.",
-)
+@flags.input_shapes
 @click.option(
     "--expose-state", is_flag=True, help="Make each forward layer's state an input and an output, to stream."
 )

@@ -51,15 +51,26 @@ gate_order = click.option(
     help="How cuDNN ops are packed where the graph does not show it. [default: cudnn]",
 )
 
+weights = click.option(
+    "--weights", type=PATH, metavar="FILE", help="The weights of a Keras model given as JSON or YAML."
+)
+
+input_shapes = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    callback=parse_shapes,
+    metavar="NAME=1,128,9",
+    help="Fix an input's sizes, in ONNX or TFLite. Repeat it for each input.",
+)
+
 reading = together(
     click.option("--signature", metavar="KEY", help="Take this one signature of a SavedModel."),
     click.option(
         "--inputs", multiple=True, metavar="A,B", help="Start the model at these layers or tensors."
     ),
     click.option("--outputs", multiple=True, metavar="A,B", help="End the model at these layers or tensors."),
-    click.option(
-        "--weights", type=PATH, metavar="FILE", help="The weights of a Keras model given as JSON or YAML."
-    ),
+    weights,
     click.option(
         "--keras-backend",
         type=one_of(KerasBackend),

@@ -2,15 +2,17 @@
 
 import os
 import signal
+import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from rnnrewrite import progress
 from rnnrewrite.batch.worker import TENSORFLOW_DEFAULTS, Worker
 from rnnrewrite.errors import InternalError, RnnRewriteError
 from rnnrewrite.report.escaping import printable
@@ -65,5 +67,22 @@ def isolated(
     if debugging():
         os.environ.update({**TENSORFLOW_DEFAULTS, "TF_CPP_MIN_LOG_LEVEL": "0", **os.environ})
         return function()
-    with closing(Worker()) as worker:
+    with closing(Worker()) as worker, _showing_stages():
         return worker.call(function, model, output, timeout)
+
+
+@contextmanager
+def _showing_stages() -> Iterator[None]:
+    """Shows on one line of a terminal what the work is at, and clears it afterwards."""
+
+    def show(stage: str) -> None:
+        if sys.stderr.isatty():
+            click.echo(f"\r{printable(stage) + '...' if stage else '':<60}\r", err=True, nl=False)
+
+    listening = progress.listener.set(show)
+    try:
+        show("starting")
+        yield
+    finally:
+        show("")
+        progress.listener.reset(listening)

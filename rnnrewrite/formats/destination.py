@@ -18,6 +18,9 @@ from google.protobuf.message import DecodeError
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import is_saved_model
 
+WORKER_VARIABLE = "RNNREWRITE_WORKER"
+"""Names a worker for `swept`. A process id would not: on Windows a launcher has another than its Python."""
+
 _RENAME_EXCHANGE, _AT_FDCWD = 2, -100
 
 
@@ -53,7 +56,7 @@ def staged(output: Path, sources: Sequence[Path] = (), *, force: bool) -> Iterat
 
 
 @contextmanager
-def swept(output: Path | None, pid: int) -> Iterator[None]:
+def swept(output: Path | None, owner: str) -> Iterator[None]:
     """Cleans up after another process, which stages `output` during the block and may be killed."""
     if output is None:
         yield
@@ -64,7 +67,7 @@ def swept(output: Path | None, pid: int) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            for scratch in place.parent.glob(_scratch_prefix(place, pid) + "*"):
+            for scratch in place.parent.glob(_scratch_prefix(place, owner) + "*"):
                 if (old := scratch / f"{_name(output)}.old").exists() and not place.exists():
                     old.rename(place)
                 shutil.rmtree(scratch)
@@ -110,16 +113,18 @@ def _writing(output: Path) -> Iterator[None]:
 @contextmanager
 def _scratch(place: Path) -> Iterator[Path]:
     """Makes a folder beside the output, since only a rename within one file system is atomic."""
-    folder = Path(tempfile.mkdtemp(prefix=_scratch_prefix(place, os.getpid()), dir=place.parent))
+    folder = Path(
+        tempfile.mkdtemp(prefix=_scratch_prefix(place, os.environ.get(WORKER_VARIABLE, "")), dir=place.parent)
+    )
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _scratch_prefix(place: Path, pid: int) -> str:
-    owner = os.fsencode(f"{platform.node()}/{pid}/{place.name}")
-    return f".rnnrewrite-{hashlib.sha256(owner).hexdigest()[:12]}-"
+def _scratch_prefix(place: Path, owner: str) -> str:
+    identity = os.fsencode(f"{platform.node()}/{owner}/{place.name}")
+    return f".rnnrewrite-{hashlib.sha256(identity).hexdigest()[:12]}-"
 
 
 def data_files(model: Path) -> list[Path]:

@@ -27,5 +27,5 @@ def read_graphs(source: Source, options: ReadOptions, *, must_run: bool = True) 
     if source.container in (Container.FROZEN_GRAPH, Container.CHECKPOINT):
         return tf1.read(source, options, must_run=must_run)
     raise InputError(
-        f"{source.path}: an {source.container.value} is a result; give the model that it was made from"
+        f"{source.path}: this {source.container.value} is a result; give the model that it was made from"
     )

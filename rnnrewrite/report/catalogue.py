@@ -17,6 +17,12 @@ def summary(rule: Rule[Any]) -> str:
     return " ".join(_docstring(rule).partition("\n\n")[0].split())
 
 
+def description(rule: Rule[Any]) -> str:
+    """Returns the summary, and the first paragraph on why the fault fails."""
+    why = _docstring(rule).partition("## Why it fails")[2].strip().partition("\n\n")[0]
+    return " ".join([summary(rule), *why.split()])
+
+
 def listing() -> str:
     width = max(len(rule.name) for rule in RULES)
     return "".join(f"{code}  {rule.name:<{width}}  {summary(rule)}\n" for code, rule in BY_CODE.items())

@@ -8,9 +8,11 @@ from rnnrewrite.results import Finding
 
 
 def file_of(model: Path) -> Path:
-    """Viewers attach a finding to a file, by its path within the checkout."""
+    """Returns the file to attach a finding to, by its path from the root of the repository that we run in."""
     file = next((model / name for name in SAVED_MODEL_FILES if os.path.lexists(model / name)), model)
-    return file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+    file, here = Path(os.path.abspath(file)), Path.cwd()  # noqa: PTH100  (a link keeps its own name)
+    root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    return file.relative_to(root) if file.is_relative_to(root) else file
 
 
 def is_silent(error: str) -> bool:

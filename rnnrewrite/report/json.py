@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rnnrewrite.report import Gate
-from rnnrewrite.results import Outcome
+from rnnrewrite.results import Inspection, Outcome
 from rnnrewrite.version import __version__
 
 SCHEMA_VERSION = 1
@@ -22,6 +22,10 @@ def dumps(document: dict[str, Any]) -> str:
 def gate(seen: Gate) -> str:
     errors = [{"path": path, "message": why} for path, why in seen.unusable.items()]
     return _document(models=[asdict(report) for report in seen.reports], errors=errors)
+
+
+def inspection(seen: Inspection) -> str:
+    return _document(**asdict(seen))
 
 
 def batch(outcomes: Sequence[Outcome]) -> str:

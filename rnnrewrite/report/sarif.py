@@ -21,6 +21,7 @@ def gate(seen: Gate) -> str:
             "id": rule.code,
             "name": rule.name,
             "shortDescription": {"text": catalogue.summary(rule)},
+            "fullDescription": {"text": catalogue.description(rule)},
             "help": {"text": catalogue.summary(rule), "markdown": catalogue.page(rule)},
         }
         for rule in catalogue.BY_CODE.values()
@@ -34,7 +35,9 @@ def gate(seen: Gate) -> str:
         "invocations": [{"executionSuccessful": not failures, "toolExecutionNotifications": failures}],
         "results": [_result(report, finding) for report in seen.reports for finding in report.findings],
     }
-    return dumps({"version": "2.1.0", "runs": [run]})
+    return dumps(
+        {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
+    )
 
 
 def _result(report: CheckReport, finding: Finding) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def _result(report: CheckReport, finding: Finding) -> dict[str, Any]:
         "level": "error",
         "message": _message(explanation(finding, report.target)),
         "locations": [_location(report.path) | {"logicalLocations": [{"name": printable(finding.layer)}]}],
-        "partialFingerprints": {"primaryLocationLineHash": hashlib.sha256(identity.encode()).hexdigest()},
+        "partialFingerprints": {"rnnrewrite/v1": hashlib.sha256(identity.encode()).hexdigest()},
         "properties": {"target": report.target, "fixable": finding.fixable},
     }
 

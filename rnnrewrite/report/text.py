@@ -1,12 +1,23 @@
 """Reports for people."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rnnrewrite.report import Gate
 from rnnrewrite.report.escaping import lines, printable
 from rnnrewrite.report.findings import explanation
-from rnnrewrite.results import Conversion, Outcome, Quantization, State, Verification
+from rnnrewrite.results import (
+    Conversion,
+    Inspection,
+    Outcome,
+    Quantization,
+    Race,
+    RaceEntry,
+    RecurrentLayer,
+    Signature,
+    State,
+    Verification,
+)
 
 
 def count(number: int, noun: str) -> str:
@@ -24,7 +35,10 @@ def _gate(seen: Gate) -> Iterator[str]:
             yield f"{report.path}: {finding.code} {headline}"
             yield from (f"    {detail}" for detail in details)
     fixable = [finding.fixable for report in seen.reports for finding in report.findings]
-    models, targets = count(len(seen.reports), "model"), ", ".join(sorted({r.target for r in seen.reports}))
+    models, targets = (
+        count(len({r.path for r in seen.reports}), "model"),
+        ", ".join(sorted({r.target for r in seen.reports})),
+    )
     if fixable:
         found = count(len(fixable), "finding")
         yield f"Checked {models} for {targets}: {found}, of which `rnnrewrite convert` fixes {sum(fixable)}."
@@ -48,6 +62,7 @@ def _conversion(done: Conversion) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in done.warnings)
     yield from (f"note: {note}" for note in done.notes)
     yield f"Wrote {done.output} ({done.format}, target {done.target})."
+    yield from _signatures(done.signatures)
     if done.quantization is None:
         yield from _verification(done.verification)
     else:
@@ -97,9 +112,7 @@ def batch(outcomes: Sequence[Outcome]) -> str:
 
 
 def _batch(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    rows = [("MODEL", "STATUS", "FIXED", "MAX ERROR", "OUTPUT"), *map(_row, outcomes)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield from _table([("MODEL", "STATUS", "FIXED", "MAX ERROR", "OUTPUT"), *map(_row, outcomes)])
     done = [outcome.conversion for outcome in outcomes if outcome.conversion]
     for each in done:
         notes = [f"{finding.layer}: {finding.remedy}" for finding in each.findings if not finding.fixable]
@@ -135,3 +148,73 @@ def recording(output: Path, calls: int, device: str) -> str:
     if device == "CPU":
         said.append("warning: no GPU ran, so this says nothing of cuDNN. Record a SavedModel on a GPU host")
     return lines(said)
+
+
+def inspection(seen: Inspection) -> str:
+    size = "" if seen.weight_bytes is None else f", with {_size(seen.weight_bytes)} of weights"
+    said = [f"{seen.path}: {seen.format}{f' written by {seen.writer}' if seen.writer else ''}{size}"]
+    said += _signatures(seen.signatures)
+    said += [
+        "recurrent layers:" + ("" if seen.recurrent_layers else " none"),
+        *_table(map(_layer, seen.recurrent_layers)),
+    ]
+    said += [f"code: {code}" for code in seen.code]
+    if seen.cut_points:
+        said.append(f"--inputs and --outputs take: {', '.join(seen.cut_points)}")
+    return lines(said)
+
+
+def _signatures(signatures: Sequence[Signature]) -> Iterator[str]:
+    for signature in signatures:
+        if len(signatures) > 1:
+            yield f"signature {signature.name}:"
+        sides = (("input", signature.inputs), ("output", signature.outputs))
+        yield from _table(
+            ("", side, port.name, port.dtype or "?", _shape(port.shape))
+            for side, ports in sides
+            for port in ports
+        )
+
+
+def _layer(layer: RecurrentLayer) -> tuple[str, ...]:
+    if layer.units is None:
+        return "", layer.name, layer.cell, "", ""
+    traits = [layer.direction, *["masked"] * layer.masked, *["stateful"] * layer.stateful]
+    return "", layer.name, layer.cell, count(layer.units, "unit"), ", ".join(traits)
+
+
+def race(seen: Race, command: str | None) -> str:
+    def row(entry: RaceEntry) -> tuple[str, ...]:
+        if entry.seconds is None:
+            return entry.target, "-", "-", "-", "-"
+        speed_up = f"{seen.source_seconds / entry.seconds:.1f}x" if seen.source_seconds else "-"
+        return (
+            entry.target,
+            f"{entry.seconds * 1e3:.2f} ms",
+            speed_up,
+            _size(entry.size or 0),
+            f"{entry.max_error:.1e}",
+        )
+
+    source = (
+        f"takes {seen.source_seconds * 1e3:.2f} ms" if seen.source_seconds else "does not run on this host"
+    )
+    inputs = ", ".join(f"{name} {_shape(shape)}" for name, shape in seen.shapes.items())
+    said = [f"On {inputs} the source {source}."]
+    said += _table([("TARGET", "LATENCY", "SPEED-UP", "SIZE", "MAX ERROR"), *map(row, seen.entries)])
+    said += [f"{entry.target}: {entry.failure}" for entry in seen.entries if entry.failure]
+    return lines([*said, *([f"Fastest: {command}"] if command else [])])
+
+
+def _table(rows: Iterable[tuple[str, ...]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _shape(shape: Sequence[int | None] | None) -> str:
+    return "?" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} KB"

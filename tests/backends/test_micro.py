@@ -25,7 +25,7 @@ def test_it_runs_in_the_arena_and_with_the_ops_that_the_report_gives(body, tmp_p
     model = randomised(keras.Model(frames, keras.Sequential(BODIES[body]())(frames)))
     source, path = export(model, tmp_path / "in", "cpu"), tmp_path / "out.tflite"
     done = convert(source, path, target="litert-micro", input_shapes={"frames": (3, 5, 3)}, verify="require")
-    ops, arena = done.notes
+    *_, ops, arena = done.notes
     registered = {method.removeprefix("Add").upper() for method in ops.partition(": ")[2].split(", ")}
     assert registered == {name.replace("_", "") for name in builtins(path)} and not varying_tensors(path)
 

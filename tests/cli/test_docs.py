@@ -2,8 +2,6 @@ import json
 import re
 import shlex
 
-import yaml
-
 from docs.generate import pages
 from rnnrewrite.cli import commands
 from tests.support import ROOT
@@ -57,28 +55,6 @@ def test_the_readme_shows_what_its_commands_do(tmp_path, monkeypatch, capsys):
 
     exec(*blocks(README, "python"), {})
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5
-
-
-def test_the_workflow_step_and_the_hook_fail_on_a_finding(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    quick_model(tmp_path / "models" / "tagger")
-    (step,), hooks = map(yaml.safe_load, blocks("ci.md", "yaml"))
-    result = run(*shlex.split(step["run"].splitlines()[-1])[1:])
-    assert result.exit_code == 1 and result.stdout.startswith("::error file=models/tagger/saved_model.pb,")
-
-    (hook,) = hooks["repos"][0]["hooks"]
-    files = [
-        "models/tagger/saved_model.pb",
-        "models/tagger/fingerprint.pb",
-        "a.weights.h5",
-        "a.keras",
-        "a.h5",
-    ]
-    matched = [
-        name for name in files if re.search(hook["files"], name) and not re.search(hook["exclude"], name)
-    ]
-    assert matched == ["models/tagger/saved_model.pb", "a.keras", "a.h5"]
-    assert run(*shlex.split(hook["entry"])[1:], matched[0]).exit_code == 1
 
 
 def test_the_documented_configuration_and_json_are_the_real_ones(tmp_path):

@@ -1,6 +1,7 @@
 """One signature of a model, with no calls and no variables: what every single-graph format starts from."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
@@ -15,7 +16,11 @@ from rnnrewrite.graph.simplify import simplify
 from rnnrewrite.graph.values import Shape, placeholder_node, write_shape
 from rnnrewrite.recurrence import Lowering
 from rnnrewrite.recurrence.marker import markers
+from rnnrewrite.recurrence.summary import layer_of_recurrence, paired
 from rnnrewrite.results import State
+
+LAYERS_KEY = "rnnrewrite.layers"
+"""The metadata in which an ONNX or TFLite file lists its recurrent layers, as JSON."""
 
 
 @dataclass
@@ -38,6 +43,18 @@ class Frozen:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What it takes to deploy the file."""
+
+    def layers_as_json(self) -> str:
+        """Lists the recurrent layers, while they are still markers."""
+        order = {
+            node.name: at
+            for at, node in enumerate(self.module.top.ancestors(t.node for t in self.outputs.values()))
+        }
+        found = sorted(markers(self.module), key=lambda marker: order.get(marker[1].name, len(order)))
+        stateful = {state.layer for state in self.states}
+        return json.dumps(
+            [asdict(layer) for layer in paired(layer_of_recurrence(each, stateful) for _, _, each in found)]
+        )
 
     def dynamic_inputs(self) -> list[str]:
         shapes = {name: self.module.top.shape(tensor) for name, tensor in self.inputs.items()}

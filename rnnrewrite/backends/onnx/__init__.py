@@ -62,8 +62,9 @@ class Onnx(Backend):
 
         frozen.drop_control_edges()
         self._tell_where_nodes_run(frozen)
+        layers = frozen.layers_as_json()
         frozen.lower(partial(self.lower, may_be_empty=bool(frozen.dynamic_inputs())))
-        write_onnx(frozen, path, self.dialect, options)
+        write_onnx(frozen, path, self.dialect, options, layers)
 
     def _tell_where_nodes_run(self, frozen: Frozen) -> None:
         for _, _, layer in markers(frozen.module):

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from rnnrewrite.backends.frozen.precision import widen_to_float32
-from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.frozen.signature import LAYERS_KEY, Frozen
 from rnnrewrite.backends.onnx import handlers
 from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
 from rnnrewrite.backends.onnx.dialect import Dialect
@@ -32,7 +32,7 @@ DEFAULT_OPSET = 15
 _OPSETS = range(13, 19)
 
 
-def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions) -> None:
+def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions, layers: str) -> None:
     """Writes a lowered signature. Weights that need it go to a second file beside `path`."""
     opset = options.opset or DEFAULT_OPSET
     if opset not in _OPSETS:
@@ -61,6 +61,8 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
             raise RefusedError("--quantize takes at most 1 GiB of weights")
         model, in_floats = quantized(model, options.quantize, has_int8_lstm=dialect.has_int8_lstm)
         frozen.notes += [f"its {op} nodes compute in float32, so they gain in size only" for op in in_floats]
+    model.producer_name, model.producer_version = "rnnrewrite", __version__
+    onnx.helper.set_model_props(model, {LAYERS_KEY: layers})
     _save(model, frozen, path)
     try:
         onnx.checker.check_model(str(path))
@@ -123,7 +125,6 @@ def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
         node = next((g.nodes[name] for name in failed for g in frozen.module.graphs if name in g.nodes), None)
         what = "the graph" if node is None else f"op {node.op} (node {node.name!r})"
         raise RefusedError(f"tf2onnx cannot convert {what}: {brief(error)}") from error
-    model.producer_name, model.producer_version = "rnnrewrite", __version__
     return model, names
 
 

@@ -1,12 +1,33 @@
 """A TFLite flatbuffer as editable objects."""
 
+import importlib.util
 from collections.abc import Iterator, Sequence
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import flatbuffers
 import numpy as np
-from tensorflow.lite.python import schema_py_generated as schema
+
+from rnnrewrite.errors import InputError
+
+
+def _load_schema() -> Any:
+    """Loads TensorFlow's classes for the format from their file, which spares importing TensorFlow."""
+    package = importlib.util.find_spec("tensorflow")
+    path = (
+        Path(package.origin if package and package.origin else "").parent
+        / "lite/python/schema_py_generated.py"
+    )
+    spec = importlib.util.spec_from_file_location("rnnrewrite_tflite_schema", path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise InputError(f"the installed TensorFlow has no {path.name}, which TFLite files are read with")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+schema = _load_schema()
 
 _ALIGNMENT = 16
 _BUILTIN_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
@@ -38,6 +59,20 @@ class TfliteFile:
     def operators(self) -> Iterator[tuple[Any, Any]]:
         """Each with its subgraph."""
         return ((graph, operator) for graph in self.model.subgraphs for operator in graph.operators or ())
+
+    def add_metadata(self, key: str, text: str) -> None:
+        entry, buffer = schema.MetadataT(), schema.BufferT()
+        entry.name, entry.buffer, buffer.data = (
+            key,
+            len(self.model.buffers),
+            np.frombuffer(text.encode(), np.uint8),
+        )
+        self.model.buffers.append(buffer)
+        self.model.metadata = [*(self.model.metadata or ()), entry]
+
+    def metadata(self, key: str) -> str | None:
+        entries = (entry for entry in self.model.metadata or () if entry.name == key.encode())
+        return next((bytes(self.model.buffers[entry.buffer].data).decode() for entry in entries), None)
 
     def builtin_name(self, operator: Any) -> str:
         return _BUILTIN_NAMES[self.model.operatorCodes[operator.opcodeIndex].builtinCode]

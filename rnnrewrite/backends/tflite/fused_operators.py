@@ -6,9 +6,7 @@ alone, so each call starts where the last one ended. Here an op overwrites them 
 
 from typing import Any
 
-from tensorflow.lite.python import schema_py_generated as schema
-
-from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile, schema
 from rnnrewrite.backends.tflite.fused_lstm import FUSED_LSTM
 from rnnrewrite.recurrence.marker import MARKER_OP
 

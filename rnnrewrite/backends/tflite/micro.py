@@ -69,8 +69,17 @@ def _on_floats(graph: Graph, node: Node) -> Expr:
     return Operation({"All": "Min", "Any": "Max"}.get(node.op, node.op), tuple(operands), attrs)
 
 
-def fit_file(file: TfliteFile) -> list[str]:
+def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
     """Refuses what TFLite Micro cannot run, and returns the resolver's methods that the file needs."""
+    (signature,), main = file.model.signatureDefs, file.model.subgraphs[0]
+    # It has no signatures, so the order is made one that the user can foresee: the states come last.
+    main.inputs, main.outputs = (
+        [
+            entry.tensorIndex
+            for entry in sorted(entries, key=lambda entry: list(names).index(entry.name.decode()))
+        ]
+        for entries, names in ((signature.inputs, frozen.inputs), (signature.outputs, frozen.outputs))
+    )
     needed = set()
     for graph, operator in file.operators():
         if file.builtin_name(operator) == "SELECT":  # The converter's spelling where nothing is broadcast.
@@ -80,10 +89,20 @@ def fit_file(file: TfliteFile) -> list[str]:
         place = f"op {name} (tensor {result.name.decode().rpartition(';')[2]!r})"
         if name.replace("_", "") not in _REGISTRATIONS:
             raise RefusedError(f"TFLite Micro has no kernel for {place}; use --target litert")
-        if not result.hasRank or (result.shapeSignature is not None and -1 in result.shapeSignature):
+        has_shape = result.hasRank or result.shape is not None  # The quantizer sets only the shape.
+        if not has_shape or (result.shapeSignature is not None and -1 in result.shapeSignature):
             raise RefusedError(f"TFLite Micro needs fixed sizes, and those of {place} depend on the values")
         needed.add(_REGISTRATIONS[name.replace("_", "")])
     return sorted(needed)
+
+
+def numbering(file: TfliteFile) -> list[dict[str, int]]:
+    """Returns the number by which TFLite Micro knows each input, and each output."""
+    (signature,), graph = file.model.signatureDefs, file.model.subgraphs[0]
+    return [
+        dict(sorted((entry.name.decode(), list(listed).index(entry.tensorIndex)) for entry in entries))
+        for entries, listed in ((signature.inputs, graph.inputs), (signature.outputs, graph.outputs))
+    ]
 
 
 def arena_bytes(path: Path) -> int | None:
@@ -99,12 +118,7 @@ def arena_bytes(path: Path) -> int | None:
 
 
 def open_micro(path: Path) -> Runner:
-    interpreter, model = _interpreter(path), TfliteFile(path.read_bytes()).model
-    (signature,), graph = model.signatureDefs, model.subgraphs[0]
-    inputs, outputs = (
-        dict(sorted((entry.name.decode(), list(listed).index(entry.tensorIndex)) for entry in entries))
-        for entries, listed in ((signature.inputs, graph.inputs), (signature.outputs, graph.outputs))
-    )
+    interpreter, (inputs, outputs) = _interpreter(path), numbering(TfliteFile(path.read_bytes()))
     details = {name: interpreter.get_input_details(index) for name, index in inputs.items()}
 
     def run(feed: Arrays) -> Arrays:

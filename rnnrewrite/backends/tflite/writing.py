@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from rnnrewrite.backends.frozen.precision import widen_to_float32
-from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.frozen.signature import LAYERS_KEY, Frozen
 from rnnrewrite.backends.tensorflow.writing import write_saved_model
 from rnnrewrite.backends.tflite import micro
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
@@ -18,6 +18,7 @@ from rnnrewrite.backends.tflite.respelling import respell_ops
 from rnnrewrite.errors import RefusedError, brief
 from rnnrewrite.native_log import without_native_log
 from rnnrewrite.options import ExportOptions, Precision
+from rnnrewrite.version import __version__
 
 _LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fixed sizes, or write ONNX"
 
@@ -26,6 +27,7 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     if for_micro:
         micro.require_fixed_sizes(frozen)
     frozen.require_one_protobuf("TensorFlow's TFLite converter")
+    layers = frozen.layers_as_json()
     # The converter quantizes no op that we write out ourselves, and calibrates no loop.
     lower_layers(frozen, may_fuse=not options.quantize, unrolls=bool(options.calibration))
     respell_ops(frozen)
@@ -37,9 +39,14 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     write_fused_lstms(file)
     _require_builtins(file, frozen)
     _require_signature(file, frozen)
-    methods = micro.fit_file(file) if for_micro else []
+    file.model.description = f"rnnrewrite {__version__}"
+    file.add_metadata(LAYERS_KEY, layers)
+    methods = micro.fit_file(file, frozen) if for_micro else []
     path.write_bytes(file.serialize())
     if for_micro:
+        for side, numbers in zip(("inputs", "outputs"), micro.numbering(file)):
+            listed = (f"{numbers[name]} {name}" for name in sorted(numbers, key=numbers.__getitem__))
+            frozen.notes.append(f"{side} by number: {', '.join(listed)}")
         frozen.notes.append(f"register {len(methods)} ops: {', '.join(methods)}")
         if arena := micro.arena_bytes(path):
             frozen.notes.append(f"the arena takes {arena:,} bytes on this host, with the reference kernels")
