@@ -123,9 +123,8 @@ def test_paths_with_spaces_and_other_scripts(model, output):
 
 
 @pytest.mark.parametrize(("model", "output"), [("run [2]/in", "out"), ("in", "run [2]/out")])
-def test_brackets_that_tensorflow_cannot_read_through_are_named(model, output):
-    message = error_of(run("convert", copy_of("rocm_gru", model), "-o", output))
-    assert "rename 'run [2]'" in message and not Path(output).exists()
+def test_brackets_in_a_path_do_no_harm(model, output):
+    assert run("convert", copy_of("rocm_gru", model), "-o", output, "--verify", "require").exit_code == 0
 
 
 @pytest.mark.parametrize("flags", [[], ["--force"]], ids=str)

@@ -14,6 +14,7 @@ from rnnrewrite.backends.frozen.signature import LAYERS_KEY, Frozen
 from rnnrewrite.backends.onnx import handlers
 from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
 from rnnrewrite.backends.onnx.dialect import Dialect
+from rnnrewrite.backends.onnx.fourier import spell_out_spectra
 from rnnrewrite.backends.onnx.loops import prepare_loops
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
 from rnnrewrite.backends.onnx.quantize import quantized
@@ -51,6 +52,7 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
     if dialect.plans_ahead:
         _count_in_floats(frozen)
     frozen.fold_constants()
+    spell_out_spectra(frozen)
     model, interface = _convert(frozen, opset)
     write_recurrent_nodes(model)
     _require_known_ops(model, dialect)

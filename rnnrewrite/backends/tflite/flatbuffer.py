@@ -29,6 +29,8 @@ def _load_schema() -> Any:
 
 schema = _load_schema()
 
+__all__ = ["TfliteFile", "schema"]
+
 _ALIGNMENT = 16
 _BUILTIN_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
