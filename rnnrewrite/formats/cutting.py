@@ -168,9 +168,10 @@ def _downstream(graph: Graph, nodes: list[Node], ops: re.Pattern[str]) -> set[st
 def _before_heads(graph: Graph, nodes: list[Node], outputs: dict[str, Tensor]) -> list[str]:
     inside = _downstream(graph, nodes, _HEADS)
     scores = [graph.source(graph.inputs(node)[0]) for node in nodes if _HEADS.fullmatch(node.op)]
-    others = [name for name, tensor in outputs.items() if graph.source(tensor).node not in inside]
-    names = [str(tensor) for tensor in scores if tensor.node not in inside]
-    return list(dict.fromkeys(others + names)) if names else []
+    names = {tensor: str(tensor) for tensor in scores} | {
+        graph.source(t): name for name, t in outputs.items()
+    }
+    return [name for tensor, name in names.items() if tensor.node not in inside] if scores else []
 
 
 def _after_front_ends(graph: Graph, nodes: list[Node], inputs: dict[str, Tensor]) -> list[str]:

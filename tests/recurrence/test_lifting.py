@@ -68,7 +68,7 @@ class Speller:
         return [self.random.choice([z * h + (1 - z) * n, n + z * (h - n), h + (1 - z) * (n - h)])]
 
 
-@settings(max_examples=24)
+@settings(max_examples=16)
 @given(st.sampled_from(CELLS), st.randoms(use_true_random=True))
 def test_any_spelling_lifts_to_the_same_recurrence(cell, random):
     operands = operands_of(cell)

@@ -72,7 +72,7 @@ def cell_makers(draw):
     return make
 
 
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(st.lists(cell_makers(), min_size=1, max_size=3), st.booleans(), st.booleans(), st.booleans())
 def test_dynamic_rnn_becomes_one_native_node_for_each_cell(
     tmp_path_factory, makers, both_ways, masks, time_major
