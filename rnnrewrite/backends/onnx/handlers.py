@@ -76,6 +76,21 @@ def _select(graph: Any, node: Any, *_: Any) -> None:
         Select.version_9(graph, node)
 
 
+def _floored(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx rounds integers towards zero, so `-(-samples // step)` would count a frame too few."""
+    from tf2onnx.onnx_opset import math
+
+    if graph.get_dtype(node.output[0]) not in (TensorProto.INT32, TensorProto.INT64):
+        (math.FloorDiv.version_6 if node.type == "FloorDiv" else math.FloorMod.version_7)(graph, node)
+    elif node.type == "FloorMod":
+        _become(graph, node, "Mod", list(node.input))
+    else:
+        remainder = graph.make_node("Mod", list(node.input)).output[0]
+        _become(
+            graph, node, "Div", [graph.make_node("Sub", [node.input[0], remainder]).output[0], node.input[1]]
+        )
+
+
 def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
     if describe(node.get_attr_str("token")) is None:
         raise ValueError("it calls Python")
@@ -83,6 +98,8 @@ def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
 
 HANDLERS: dict[str, tuple[Any, list[Any]]] = {
     "Fill": (_fill, []),
+    "FloorDiv": (_floored, []),
+    "FloorMod": (_floored, []),
     "ReverseV2": (_reverse, []),
     "SelectV2": (_select, []),
     MARKER_OP: (_keep_marker, []),
