@@ -13,7 +13,7 @@ import numpy as np
 from rnnrewrite import pipeline
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.keras.code.installed import explained
-from rnnrewrite.keras.write.tracing import _save as save_serving
+from rnnrewrite.keras.write.tracing import save_serving
 from rnnrewrite.options import Format, ReadOptions, VerifyMode
 from rnnrewrite.results import Conversion
 from rnnrewrite.runner import Arrays, CannotRun

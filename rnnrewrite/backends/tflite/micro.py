@@ -93,7 +93,15 @@ def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
         if not has_shape or (result.shapeSignature is not None and -1 in result.shapeSignature):
             raise RefusedError(f"TFLite Micro needs fixed sizes, and those of {place} depend on the values")
         needed.add(_REGISTRATIONS[name.replace("_", "")])
+        _rescale_zeros([graph.tensors[index] for index in operator.inputs if index >= 0], result)
     return sorted(needed)
+
+
+def _rescale_zeros(operands: list[Any], result: Any) -> None:
+    """The quantizer gives a tensor of zeros, such as a first state, the scale 0, at which kernels abort."""
+    for quantization in (each.quantization for each in operands if each.type == result.type):
+        if quantization and quantization.scale is not None and not any(quantization.scale):
+            quantization.scale = result.quantization.scale
 
 
 def numbering(file: TfliteFile) -> list[dict[str, int]]:
