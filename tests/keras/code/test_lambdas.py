@@ -62,6 +62,7 @@ SPELLED = [
         tf.split(x, 3, -1)[1] - tf.split(x, [2, 1], 2)[1] + tf.slice(x, [0, 0, 0], [-1, 5, 1]), 2
     ),
     lambda x: K.reshape(x, (K.shape(x)[0], K.shape(x)[1] * 3)) / K.cast(K.shape(x)[2], "float32"),
+    lambda x: tf.fill(tf.shape(x), 1.0) + K.cast(tf.zeros_like(x, "int32"), "float32"),
     lambda x: K.bias_add(tf.gather(x, [4, 0], axis=1), K.constant([1, 2, 3])),
 ]
 
@@ -178,7 +179,9 @@ def test_a_lambda_without_a_stock_form_is_copied_or_refused(tmp_path):
 
 
 def test_an_operation_finds_the_window_that_was_saved_by_name(tmp_path):
-    wave = tf_keras.Input((32,), name="the wave")
-    model = tf_keras.Model(wave, tf.abs(tf.signal.stft(wave, 8, 4, window_fn=tf.signal.hamming_window)))
-    given = np.random.default_rng(0).normal(size=(2, 32)).astype("float32")
+    wave = tf_keras.Input((None,), name="the wave")
+    model = tf_keras.Model(
+        wave, tf.abs(tf.signal.stft(wave, 8, 4, window_fn=tf.signal.hamming_window, pad_end=True))
+    )
+    given = np.random.default_rng(0).normal(size=(2, 30)).astype("float32")
     assert_same(as_onnx(saved(model, tmp_path), tmp_path, given)[1], answers(model, given))

@@ -107,6 +107,9 @@ class _Translator:
                 return add("square", add("subtract", *map(self._operand, inputs)))
             case "Select" if inputs[0].shape.rank == inputs[1].shape.rank:
                 return add("where", *map(self._operand, inputs))
+            case "Fill" if inputs[0].op.type == "Shape" and (value := self._setting(inputs[1])) in (0, 1):
+                filled = add("ones_like" if value else "zeros_like", self.tensor(inputs[0].op.inputs[0]))
+                return add("cast", filled, dtype=inputs[1].dtype.name)
             case "Reciprocal":
                 return add("divide", 1.0, self.tensor(inputs[0]))
             case "Relu6":
