@@ -83,6 +83,8 @@ class Layer:
     weights: list[Weight] = field(default_factory=list)
     assets: dict[str, bytes] = field(default_factory=dict)
     stand_in: StandIn | None = None
+    takes_name: bool = True
+    """False for a user's class whose own config had no name, since its constructor may refuse one."""
 
     @property
     def name(self) -> str:

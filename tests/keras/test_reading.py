@@ -152,6 +152,12 @@ def test_yaml_however_it_was_stored(stored, tmp_path):
     assert read(detect(tmp_path / "model.YML").path).source_config == read(YAML).source_config
 
 
+def test_yaml_with_numpy_scalars_and_arrays_of_no_axes(tmp_path):
+    settings = {"max_value": np.array(0.75, "float32"), "threshold": np.float64(-2)}
+    (tmp_path / "model.yaml").write_text(yaml.dump(settings))
+    assert read_text(tmp_path / "model.yaml") == {"max_value": 0.75, "threshold": -2}
+
+
 def test_yaml_runs_no_code(tmp_path):
     (tmp_path / "model.yaml").write_text(f"class_name: !!python/object/apply:os.mkdir ['{tmp_path}/ran']")
     with pytest.raises(InputError, match=r"Python object 'os\.mkdir'"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code.settling import settle
+from rnnrewrite.keras.fingerprints import keras_3_writer
 from rnnrewrite.keras.masks import masked_layers
 from rnnrewrite.keras.model import KerasModel, Release, Training
 from rnnrewrite.keras.nest import objects
@@ -17,7 +18,6 @@ from rnnrewrite.keras.read.parse import parse_model
 from rnnrewrite.keras.read.weights import load_weights
 from rnnrewrite.options import KerasBackend, ReadOptions
 
-_ASSUMED_KERAS_3 = "3.15.0"
 _MERGE_MODES = ("concat", "sum", "mul", "ave", None)
 
 
@@ -79,8 +79,9 @@ def _unstated_version(description: Description, notes: list[str]) -> str:
         notes.append(f"the file does not name its writer, so it was read as Keras {keras1.LAST_UNVERSIONED}")
         return keras1.LAST_UNVERSIONED
     if any("batch_shape" in entry["config"] for entry in objects(description.config)):
-        notes.append("the file does not say which Keras 3 wrote it, so masks flow as they do up to 3.15")
-        return _ASSUMED_KERAS_3
+        version = keras_3_writer(description.config)
+        notes.append(f"the file does not say which Keras 3 wrote it, so by its form it was read as {version}")
+        return version
     raise InputError("it does not say which Keras wrote it")
 
 

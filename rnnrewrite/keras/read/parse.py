@@ -44,6 +44,7 @@ class _Parser:
         kind, config = entry["class_name"], entry["config"]
         if isinstance(config, list):  # A Sequential before Keras 2.2.3.
             config = {"layers": config}
+        is_named = "name" in config
         config["name"] = entry.get("name") or config.get("name") or fallback_name
         if (identity := entry.get("shared_object_id")) is not None:
             # Later releases leave the mark off the first mention of a layer that models share.
@@ -60,7 +61,7 @@ class _Parser:
         elif self._is_operation(entry):
             layer.role = "operation"
         elif not catalog.is_builtin(entry):
-            layer.role = "custom"
+            layer.role, layer.takes_name = "custom", is_named
         else:
             self._complete(layer)
         self._by_name[kind, layer.name] = layer

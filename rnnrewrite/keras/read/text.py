@@ -82,6 +82,10 @@ def _python_value(loader: Any, tag: str, node: Any) -> Any:
         return fields["state"][1] + fields["args"][0]
     if name.startswith("numpy.") and name.endswith("multiarray.scalar"):
         return _numpy_scalar(*fields["args"])
+    if name.startswith("numpy.") and name.endswith("multiarray._reconstruct"):
+        _, shape, dtype, _, data = fields["state"]
+        if not shape:  # ReLU keeps its settings as arrays of no axes.
+            return _numpy_scalar(dtype, data)
     if name == "collections.OrderedDict":
         return dict(fields["args"][0])
     if name.endswith(("ListWrapper", ".TensorShape", ".Dimension")):

@@ -33,6 +33,8 @@ class _Emitter:
         entry: Config = copy.deepcopy(
             {"class_name": kind_of(layer), "config": layer.config, **layer.envelope}
         )
+        if not layer.takes_name:
+            del entry["config"]["name"]
         if layer.network:
             self._add_network(entry, layer.network)
         elif layer.parts:
