@@ -86,7 +86,7 @@ def _input_specs(model: Any) -> Any:
     with suppress(AttributeError, ValueError):
         given = model.input if isinstance(model.input, dict) else model.inputs
         specs = tf.nest.map_structure(
-            lambda x: tf.TensorSpec(x.shape, x.dtype, x.name.partition(":")[0]), given
+            lambda x: tf.TensorSpec(x.shape, x.dtype, x._keras_history[0].name), given
         )
         return specs[0] if isinstance(specs, list) and len(specs) == 1 else specs
     # A subclassed model knows only its first call, of whose rows and steps it may take any number.

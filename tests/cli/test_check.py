@@ -83,7 +83,7 @@ def test_no_weights_are_read(project):
         ('ignore = ["RR106"]', "--select RR1", ALL),
         ('select = ["RR101", "RR201"]', "--ignore RR1", []),
         ('select = ["RR103"]\nignore = ["ALL"]', "", ["RR103"]),
-        ('target = "directml"', "", ["RR101", "RR103"]),
+        ('target = "directml"', "", ["RR101"]),
         ('target = "directml"', "--target cpu", ALL),
     ],
 )

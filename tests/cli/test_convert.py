@@ -17,7 +17,11 @@ def test_a_real_run_prints_its_summary_and_nothing_else(tmp_path, trap):
     before = contents(source)
     status, stdout, stderr = finish(start("convert", source, "-o", output))
     assert (status, stderr) == (0, "")
-    fault, remedy, wrote, verdict = stdout.splitlines()
+    fault, remedy, wrote, takes, gives, verdict = stdout.splitlines()
+    assert (takes.split()[:3], gives.split()[:3]) == (
+        ["input", "tokens", "int32"],
+        ["output", "y0", "float32"],
+    )
     assert fault.startswith("RR101 encoder: uses CudnnRNNV3") and remedy.strip().startswith("fixed: ")
     assert wrote == f"Wrote {output} (savedmodel, target portable)."
     assert verdict.startswith("Verified on ") and float(verdict.split()[-1][:-1]) < 1e-5
@@ -31,7 +35,9 @@ def test_a_real_run_prints_its_summary_and_nothing_else(tmp_path, trap):
 def test_every_keyword_of_the_api_is_a_flag(name):
     parameters = inspect.signature(getattr(api, name)).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    assert keywords and keywords <= {option.name for option in commands.commands[name].params}
+    options = commands.commands[name].params
+    spellings = {word.lstrip("-") for option in options for word in (option.name, *option.opts)}
+    assert keywords and keywords <= spellings
 
 
 @pytest.mark.parametrize("shape", ["frames=1,7,3", "frames:0=[1, 7, 3]", " frames = (1,7,3) "])
@@ -121,5 +127,8 @@ def test_a_bug_is_one_line_unless_debugging(tmp_path):
         plain, debugged = (
             run("convert", "model", "-o", tmp_path / "out", *flag) for flag in ([], ["--debug"])
         )
-    assert (plain.exit_code, plain.stderr) == (2, "error: unexpected KeyError: 'oops'; --debug shows where\n")
+    assert (plain.exit_code, plain.stderr) == (
+        2,
+        "error: internal error (KeyError: 'oops'). This is a bug in rnnrewrite; --debug shows where\n",
+    )
     assert debugged.exit_code == 2 and debugged.stderr.startswith("Traceback")

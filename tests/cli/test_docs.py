@@ -30,7 +30,11 @@ def test_the_commands_in_the_docs_parse():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((.+?)\)", page.read_text("utf-8"))]
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!https:)(.+?)\)", page.read_text("utf-8"))
+    ]
     assert len(links) > 50
     for page, link in links:
         name, _, anchor = link.partition("#")

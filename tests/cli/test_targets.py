@@ -36,9 +36,9 @@ FINDINGS = {
     "twins rocm CudnnRNN": ["RR102", "", "", "RR102", "RR102 RR301"],
     "twins cuda CudnnRNN": ["RR102", "", "RR102", "RR102", "RR102 RR301"],
     "loop cpu CudnnRNN": ["", "", "", "", "RR301"],
-    "tf1/bilstm": ["RR101 RR103 RR106", "RR101 RR103 RR106", "RR101 RR103", "RR101 RR103", "RR101 RR103"],
+    "tf1/bilstm": ["RR101 RR103 RR106", "RR101 RR103 RR106", "RR101 RR103", "RR101", "RR101 RR103"],
     "keras/cudnn-2.2.4.h5": ["RR104", "RR104", "RR104", "RR104", "RR104 RR301"],
-    "keras/stack-3.7.0.keras": ["RR105", "", "RR105", "RR105", "RR105 RR301"],
+    "keras/stack-3.7.0.keras": ["RR105 RR601", "RR601", *["RR105 RR601"] * 2, "RR105 RR301 RR601"],
 }
 
 
@@ -94,7 +94,7 @@ def codes(path, target):
 
 @pytest.mark.parametrize("name", FINDINGS)
 def test_each_target_has_its_own_findings(name, model):
-    expected = FINDINGS[name] + FINDINGS[name][-1:] * 2
+    expected = FINDINGS[name] + FINDINGS[name][-1:] * 4
     assert {target: codes(model(name), target) for target in TARGETS} == dict(zip(TARGETS, expected))
 
 
