@@ -11,6 +11,7 @@ from rnnrewrite.rules.keras_changed_meaning import KerasChangedMeaning
 from rnnrewrite.rules.keras_channels_first import KerasChannelsFirst
 from rnnrewrite.rules.keras_cudnn_layer import KerasCudnnLayer
 from rnnrewrite.rules.keras_selects_cudnn import KerasSelectsCudnn
+from rnnrewrite.rules.keras_unrolled_layer import KerasUnrolledLayer
 from rnnrewrite.rules.lost_guard import LostGuard
 from rnnrewrite.rules.missing_code import MissingCode
 from rnnrewrite.rules.missing_kernel import MissingKernel
@@ -30,6 +31,7 @@ RULES: tuple[Rule[Any], ...] = (
     KerasCudnnLayer(),
     KerasSelectsCudnn(),
     KerasChannelsFirst(),
+    KerasUnrolledLayer(),
     # Twins go first, so that no later rule works on them.
     CudnnTwin(),
     TimeDistributed(),

@@ -13,6 +13,9 @@ from rnnrewrite.keras.nest import Config, is_object
 if TYPE_CHECKING:
     pass
 
+UNROLLED_UNTIL_RESTATED = "until restated"
+"""A value of `unroll` for a layer that is to become a loop, once its writer's meaning has been kept."""
+
 _CELL_KEYS = (
     *("units", "activation", "recurrent_activation", "use_bias", "unit_forget_bias", "reset_after"),
     *("dropout", "recurrent_dropout", "implementation", "seed", "enable_caching_device"),

@@ -10,7 +10,7 @@ from rnnrewrite.keras.masks import Mask
 from rnnrewrite.keras.model import KerasModel, Network, Release, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.passes.attention import keep_empty_attention
 from rnnrewrite.keras.passes.augmentation import forget_recorded_training, require_same_crop
-from rnnrewrite.keras.passes.cells import spell_out_repeating
+from rnnrewrite.keras.passes.cells import UNROLLED_UNTIL_RESTATED, spell_out_repeating
 from rnnrewrite.keras.passes.dialect import (
     avoid_time_distributed,
     change_generation,
@@ -57,6 +57,9 @@ def restated(model: KerasModel, generation: int) -> KerasModel:
     for plan in plans:
         _carry_out(plan)
         model.notes += plan.notes
+    for layer in model.layers():
+        if layer.config.get("unroll") == UNROLLED_UNTIL_RESTATED:
+            layer.config["unroll"] = False
     unpack_stand_ins(model)
     if generation == 3 or model.container == "archive":
         untie(model)
