@@ -54,6 +54,8 @@ def drop_release_quirks(model: KerasModel) -> None:
                         del config[key]
         if layer.kind.startswith("SpatialDropout"):
             layer.config.pop("trainable", None)
+        if layer.kind == "RandomRotation":  # Early Keras 3 saved a setting that it never used.
+            layer.config.pop("value_range", None)
         if layer.kind == "Embedding" and not layer.config.get("sparse"):
             layer.config.pop("sparse", None)
 
