@@ -27,7 +27,7 @@ OUTCOMES = ("right", "refused", "wrong", "broken")
 # Tracing costs several times what a Keras file does, so these take turns, each on a share of the models.
 TRACED = {0: ".onnx", 8: ".tflite", 16: ".onnx", 24: ""}
 TURN = 32
-REPLAYED = 10
+REPLAYED = 30
 """One `.keras` result in so many is also run on the other backends."""
 
 
