@@ -196,3 +196,31 @@ def test_block_lstm_is_native_unless_it_clips_or_all_its_states_are_read(build, 
     converted(tmp_path, build)
     ops = ops_of(tmp_path / "out.onnx")
     assert (ops.count("LSTM"), ops.count("Loop")) == (native, int(not native))
+
+
+def test_a_loop_of_old_keras_reads_projected_inputs_and_its_last_output(tmp_path):
+    def build(frames, _):
+        projected = tf.transpose(tf.sin(frames @ normal(2, 3)), [1, 0, 2])
+        steps = tf.shape(projected)[0]
+        items = tf.TensorArray(tf.float32, steps).unstack(projected)
+
+        def step(at, outputs, h):
+            h = tf.tanh(items.read(at) + h @ normal(3, 3))
+            return at + 1, outputs.write(at, h), h
+
+        start = 0, tf.TensorArray(tf.float32, steps), tf.zeros_like(projected[0])
+        end, outputs, _ = tf.while_loop(lambda at, *_: at < steps, step, start)
+        return outputs.read(end - 1)
+
+    converted(tmp_path, build)
+    assert count_native(tmp_path / "out.onnx") == 1
+
+
+def test_a_loop_inside_a_conditional_reads_its_own_arguments(tmp_path):
+    def build(frames, lengths):
+        def sums():
+            return tf.scan(lambda total, row: total * 0.5 + row, frames) * tf.cast(lengths[0], tf.float32)
+
+        return tf.cond(tf.shape(frames)[1] > 1, sums, lambda: -frames)
+
+    converted(tmp_path, build, feeds=[FEED, FEED | {"frames": normal(4, 1, 2)}])

@@ -194,12 +194,12 @@ def test_a_gru_is_recognised_however_it_is_spelled(tmp_path):
     [
         (lambda h, a, q: [gru(h, a, q) + h] * 2, "arithmetic is not"),
         (lambda h, a, q: [gru(h, a, q, gate=tf.nn.softsign)] * 2, "arithmetic is not"),
-        (lambda h, a, q: [gru(h, a, q, gate=lambda v: tf.sigmoid(v + 0.01))] * 2, "no standard activation"),
+        (lambda h, a, q: [gru(h, a, q, gate=lambda v: tf.sigmoid(v * 1.01))] * 2, "no standard activation"),
         (lambda h, a, q: [tf.minimum(tf.nn.relu(a[0] + q[0]), 500.0)] * 2, "no standard activation"),
         (lambda h, a, q: [tf.nn.softmax(a[0] + q[0])] * 2, "Softmax"),
         (lambda h, a, q: (tf.tanh(a[1] + q[1]), tf.tanh(a[0] + q[0])), "output is not its hidden state"),
     ],
-    ids=["residual", "unequal gates", "shifted gate", "far ceiling", "softmax", "other output"],
+    ids=["residual", "unequal gates", "steeper gate", "far ceiling", "softmax", "other output"],
 )
 def test_a_near_miss_stays_a_correct_loop_and_the_report_says_why(step, reason, tmp_path):
     model = custom_model(step)

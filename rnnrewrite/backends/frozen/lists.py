@@ -143,7 +143,7 @@ def _on_tensors(graph: Graph, node: Node, dtype: int, shape: Shape, write_row: R
     tensors = graph.inputs(node)
     rows = Leaf(tensors[0], dtype)
     if node.op in ("TensorListFromTensor", "TensorListStack"):
-        return rows
+        return ops.shaped(rows, None, *shape) if shape else rows
     if node.op == "TensorListLength":
         return ops.size(rows, 0)
     number = Leaf(tensors[1], INT32)
@@ -152,7 +152,8 @@ def _on_tensors(graph: Graph, node: Node, dtype: int, shape: Shape, write_row: R
     if node.op == "TensorListResize":
         return _refitted(rows, number, ops.rows(op("Shape", rows), 1, None), dtype, shape)
     if node.op != "TensorListSetItem":
-        return ops.gather(rows, number)
+        read = ops.gather(rows, number)
+        return ops.shaped(read, *shape) if shape and node.op == "TensorListGetItem" else read
     item, length = ops.shaped(Leaf(tensors[2], dtype), *shape), ops.size(rows, 0)
     if grows := attribute(node, "resize_if_index_out_of_bounds"):
         length = op("Maximum", length, number + 1)

@@ -24,6 +24,16 @@ def prepare_loops(frozen: Frozen) -> None:
             scans.add((graph.name, _as_scan_output(stepping, collected).node))
     frozen.commit()
     lists_to_tensors(frozen, _write_row, kept=scans)
+    _name_arguments_apart(frozen)
+
+
+def _name_arguments_apart(frozen: Frozen) -> None:
+    """Renames all arguments: tf2onnx binds those of a branch by name, in the functions within it too."""
+    for number, graph in enumerate(frozen.module.functions.values()):
+        for argument in graph.function.signature.input_arg:
+            old, argument.name = argument.name, f"function_{number}_{argument.name}"
+            graph.redirect(Tensor(old), Tensor(argument.name))
+    frozen.commit()
 
 
 def _write_row(rows: Expr, index: Expr, row: Expr, _rank: int) -> Expr:
@@ -33,7 +43,10 @@ def _write_row(rows: Expr, index: Expr, row: Expr, _rank: int) -> Expr:
 def _as_scan_output(stepping: Stepping, collected: Collected) -> Tensor:
     """Gives the loop a list of its own, which is returned, and pads the stacks if the loop may stop early."""
     graph, node, reserve = stepping.graph, stepping.node, collected.reserve
-    shape, length = (Leaf(tensor) for tensor in graph.inputs(reserve))
+    shape: Expr = Leaf(graph.inputs(reserve)[0])
+    length = Leaf(graph.inputs(reserve)[1])
+    if item := stepping.body.shape(collected.item):
+        shape = ops.vector(*(-1 if size is None else size for size in item))
     own = emitter_at(graph, node)(op(reserve.op, shape, length, element_dtype=reserve.attr["element_dtype"]))
     graph.set_inputs(node, [*node.input[: collected.position], own, *node.input[collected.position + 1 :]])
     reserved = value_as_extent(graph, length.tensor)

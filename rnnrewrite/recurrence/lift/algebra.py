@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from typing import TypeAlias
 
 from rnnrewrite.graph.expr import Expr
-from rnnrewrite.recurrence import NotLiftable
+from rnnrewrite.recurrence import NotLiftable, UnknownSizes
 from rnnrewrite.recurrence.activations import LINEAR, Activation
 
 
@@ -128,7 +128,7 @@ class Polynomial:
 
     def width(self) -> int:
         """Its number of columns."""
-        for atom in self.atoms():
+        for atom in sorted(self.atoms(), key=lambda atom: isinstance(atom, Item)):
             match atom:
                 case Projection(_, columns) | Bias(columns):
                     return columns.stop - columns.start
@@ -136,6 +136,8 @@ class Polynomial:
                     return argument.width()
                 case Item(_, int(width)):
                     return width
+                case Item():
+                    raise UnknownSizes("the graph does not show how wide its input is")
         raise NotLiftable("it splits its state")
 
     def only_atom(self) -> Atom | None:

@@ -153,7 +153,7 @@ def _is_consistent(reading: Reading) -> bool:
     widths: set[int | None] = {columns.stop - columns.start for columns in weights}
     items = [gate.item for gate in gates if gate.item]
     if reading.projected_outside:
-        widths |= {item.width for item in items}
+        widths |= {Polynomial.of(item).width() for item in items}
     elif not all(item.whole for item in items):
         return False
     inputs = {(item.position, gate.kernel is None) for item, gate in zip(items, gates)}

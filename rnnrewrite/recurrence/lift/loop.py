@@ -38,6 +38,9 @@ from rnnrewrite.recurrence.lift.symbolic import (
     settled,
 )
 
+_WIDEST_PASSED = 1024
+"""The identity matrix that stands in for a kernel grows with the square of this, to 4 MiB."""
+
 
 @dataclass(frozen=True)
 class _Emission:
@@ -71,7 +74,10 @@ def lift_loop(stepping: Stepping, layer: str) -> Lifted:
     sequence, dtype = loop.sequence(readings[0].sequence).tensor, loop.types[readings[0].states[0]]
     weights = [reading.weights(dtype) for reading in readings if not reading.projected_outside]
     if readings[0].projected_outside:
-        sequence, unhoisted = _unhoisted(stepping.graph, sequence, readings[0], dtype)
+        sequence, unhoisted = _unhoisted(stepping.graph, sequence, readings[0], dtype) or (
+            sequence,
+            _passing_weights(stepping.graph, sequence, readings[0], dtype),
+        )
         weights.insert(0, unhoisted)
     timeline, features = loop.timeline(sequence, dtype, emissions), stepping.graph.size(sequence, 2)
 
@@ -336,24 +342,39 @@ def _has_effects(body: Graph) -> bool:
     return False
 
 
-def _unhoisted(graph: Graph, projected: Tensor, reading: Reading, dtype: int) -> tuple[Tensor, Weights]:
+def _unhoisted(
+    graph: Graph, projected: Tensor, reading: Reading, dtype: int
+) -> tuple[Tensor, Weights] | None:
     """Finds the inputs and weights of a loop that reads reshape(reshape(x)·W + b), as ours do."""
     chain, tensor = [], projected
     for name in ("Reshape", "BiasAdd", "MatMul", "Reshape"):
         node = graph.producer(tensor, name)
         if node is None or attribute(node, "transpose_a") or attribute(node, "transpose_b"):
-            raise NotLiftable("its input does not come from a product with a kernel")
+            return None
         tensor, setting = graph.inputs(node)
         chain.append(setting)
     bias, kernel, width = chain[1], chain[2], reading.cell.width
     same_rows = all(extent(graph, projected, axis) == extent(graph, tensor, axis) for axis in (0, 1))
-    columns = [gate.item.start for gate in reading.gates if gate.item]
     if not same_rows or len(graph.shape(tensor) or ()) != 3 or extent(graph, projected, 2) != width:
-        raise NotLiftable("its input is rearranged after the product with the kernel")
+        return None
+    weights = reading.weights(dtype, _by_gate(reading, Leaf(kernel, dtype), width))
+    return tensor, replace(
+        weights, bias=weights.bias + joined(_by_gate(reading, Leaf(bias, dtype), width), rank=1)
+    )
 
-    def by_gate(whole: Tensor) -> list[Columns]:
-        source = Leaf(whole, dtype)
-        return [Columns(source, width, start, start + reading.cell.units) for start in columns]
 
-    weights = reading.weights(dtype, by_gate(kernel))
-    return tensor, replace(weights, bias=weights.bias + joined(by_gate(bias), rank=1))
+def _passing_weights(graph: Graph, projected: Tensor, reading: Reading, dtype: int) -> Weights:
+    """Makes weights whose kernel hands each gate its columns, for inputs that were projected before."""
+    width = graph.size(projected, 2)
+    if width is None:
+        raise UnknownSizes("the graph does not show how wide its input is")
+    if width > _WIDEST_PASSED:
+        raise NotLiftable("the product of its input and its kernel is taken before it, in an unusual way")
+    identity = op("OneHot", ops.indices(width), width, ops.constant(1, dtype), ops.constant(0, dtype))
+    return reading.weights(dtype, _by_gate(reading, identity, width))
+
+
+def _by_gate(reading: Reading, source: Expr, width: int) -> list[Columns]:
+    """The columns of a weight that match each gate's columns of the projected input."""
+    starts = [gate.item.start for gate in reading.gates if gate.item]
+    return [Columns(source, width, start, start + reading.cell.units) for start in starts]
