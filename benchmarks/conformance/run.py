@@ -38,13 +38,14 @@ class Ledger:
         self._path = folder / "verdicts.json"
         stored = json.loads(self._path.read_text()) if self._path.exists() else {}
         self.verdicts = {key: Verdict(*verdict) for key, verdict in stored.items()}
-        self._again = again
+        self._stale = {key for key, verdict in self.verdicts.items() if verdict.outcome in again}
 
     def wants(self, key: str) -> bool:
-        return key not in self.verdicts or self.verdicts[key].outcome in self._again
+        return key not in self.verdicts or key in self._stale
 
     def enter(self, key: str, verdict: Verdict) -> None:
         self.verdicts[key] = verdict
+        self._stale.discard(key)
         self._path.write_text(json.dumps(self.verdicts, indent=0))
         if verdict.outcome != "right":
             print(f"{verdict.outcome} {self._path.parent.name} {key}: {verdict.detail}", flush=True)
@@ -95,6 +96,11 @@ def convert(folder: Path, offset: int, ledger: Ledger, arguments: argparse.Names
                 verdict = attempt(model, source, suffix, ledger)
                 if advice := re.search(r"Convert it to (\.keras|\.h5)", verdict.detail):
                     attempt(model, source, advice[1], ledger)
+            # An earlier run may have followed advice that is no longer given.
+            for key in [key for key in ledger.verdicts if key.startswith(f"{model.name} model.")]:
+                file, result = key.split()[1:]
+                source = next(each for each in sources(model) if each[0] == file)
+                attempt(model, source, Path(result).suffix, ledger)
 
 
 def replay(backend: str, ledgers: dict[Path, Ledger], cache: Path) -> None:
