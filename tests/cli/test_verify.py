@@ -32,7 +32,7 @@ def test_any_two_formats_can_be_compared(plain, tmp_path):
     traced = rnnrewrite.convert(STACK, tmp_path / "stack", verify="off").output
     for pair in [(FIXTURES / "rocm_gru", onnx), (onnx, plain), (frozen, onnx), (STACK, traced)]:
         result = run("verify", *pair)
-        assert (result.exit_code, result.stdout[:12]) == (0, "Verified on "), result.output
+        assert (result.exit_code, result.stdout.splitlines()[-1][:12]) == (0, "Verified on "), result.output
 
 
 def test_tflite_can_be_compared(plain, tmp_path):
