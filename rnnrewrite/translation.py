@@ -19,6 +19,7 @@ from rnnrewrite.formats.reading import Model, read_model
 from rnnrewrite.graph.live import infer_shapes
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
+from rnnrewrite.keras.coverage import cautions
 from rnnrewrite.keras.write.tracing import trace
 from rnnrewrite.options import ExportOptions, Format, ReadOptions, VerifyOptions
 from rnnrewrite.results import State
@@ -53,6 +54,7 @@ def translate(source: Side, path: Path, options: Options, journal: Journal) -> W
     progress.announce("rewriting")
     backend = options.target.backend
     backend.require_writable(model, options.format, options.export)
+    journal.warn(*([] if isinstance(model, GraphModel) else cautions(model)))
     # The object graph of a SavedModel does not know the outputs that were added to show its layers.
     if source.exposes_layers or not backend.keeps_whole(model, options.format, options.export):
         return _write_frozen(model, path, options, journal)
