@@ -8,6 +8,7 @@ from rnnrewrite.formats.detect import Container
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.keras import catalog
 from rnnrewrite.keras.code.needs import missing_code, readings
+from rnnrewrite.keras.cutting import cut_points
 from rnnrewrite.keras.masks import masked_layers
 from rnnrewrite.keras.model import KerasModel, Layer, Tensor, input_shape, tensors_in
 from rnnrewrite.keras.passes.cells import cells_of
@@ -31,7 +32,7 @@ def describe_keras(model: KerasModel, *, with_weights: bool) -> Inspection:
         (Signature(DEFAULT_SIGNATURE, inputs, outputs),),
         paired(_layers(model)),
         _weight_bytes(model) if with_weights else None,
-        tuple(layer.name for layer in network.layers),
+        tuple(cut_points(network)),
         (*readings(model, {}), *(f"{need.layer} {need.problem}" for need in missing_code(model))),
     )
 

@@ -96,6 +96,12 @@ def cutting_flags(model: KerasModel, unwanted: Collection[Layer]) -> str | None:
     return " ".join(spelled) if outputs and spelled else None
 
 
+def cut_points(network: Network) -> list[str]:
+    """Every name that `cut` takes at the top level."""
+    tensors = [Tensor(call, at) for call in network.calls for at in range(_output_count(network, call))]
+    return list(dict.fromkeys(_names([tensor]) for tensor in tensors))
+
+
 def _names(tensors: list[Tensor]) -> str:
     return ",".join(
         dict.fromkeys(t.call.layer.name + (f":{t.position}" if t.position else "") for t in tensors)
@@ -149,7 +155,9 @@ def _tensors(network: Network, name: str) -> list[Tensor]:
     wanted, position = _split(network, name)
     if calls := [call for call in network.calls if call.layer.name == wanted]:
         if position >= _output_count(network, calls[0]):
-            raise InputError(f"layer {wanted!r} has no output {position}: they count from 0")
+            is_recurrent = _recurs(calls[0]) and _output_count(network, calls[0]) == 1
+            why = "it was saved without return_state=True" if is_recurrent else "they count from 0"
+            raise InputError(f"layer {wanted!r} has no output {position}: {why}")
         return [Tensor(call, position) for call in calls]
     if isinstance(network.outputs, dict) and name in network.outputs:
         return tensors_in(network.outputs[name])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ def open_keras(path: Path, options: ReadOptions, *, fit_masks: bool) -> Referenc
         run_channels_first_under_xla(built)
         probes = watch_layers(keras, built, fit_masks=fit_masks)
         shared = model.shared_reading + shared_code(model, given_objects(keras, options))
-        caveats = tuple(f"the reference shares with the conversion {part}" for part in shared)
+        caveats = tuple(
+            f"not checked independently, since the reference uses the same code: {part}" for part in shared
+        )
         return replace(_whole(keras, built, model), probes=probes, caveats=caveats)
 
 
@@ -45,10 +48,25 @@ def open_keras_as_saved(path: Path, options: ReadOptions, *, for_gpu: bool) -> R
         raise CannotRun(f"the result holds a {cudnn[0]}, which its runtime cannot run on a CPU")
     try:
         with neutral_keras(model.release.generation) as keras:
-            reference = _whole(keras, _built(keras, model, options), model)
+            reference = _whole(keras, built := _built(keras, model, options), model)
     except RefusedError as error:
         raise CannotRun(f"the result cannot be run: {error}") from error
+    any_length = any(None in (spec.shape or ())[1:] for spec in reference.inputs.values())
+    if (
+        any_length
+        and model.release.generation == 3
+        and any(x.is_a("TimeDistributed") for x in model.layers())
+    ):
+        # Keras 3.16 miscounts its steps in a trace, so `convert` tells the user to call it eagerly.
+        return Runner(reference.inputs, partial(_run_eagerly, built, model))
     return Runner(reference.inputs, reference.run)
+
+
+def _run_eagerly(built: Any, model: KerasModel, feed: Arrays) -> Arrays:
+    import tensorflow as tf
+
+    outputs = _call(built, model, [tf.constant(feed[name]) for name in input_specs(model, built)])
+    return dict(zip(model.output_names, map(np.asarray, tf.nest.flatten(outputs))))
 
 
 def save_exposing_layers(path: Path, options: ReadOptions, folder: Path) -> Path:
@@ -72,15 +90,16 @@ def _built(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
 
 
 def _whole(keras: Any, built: Any, model: KerasModel) -> Reference:
-    structure = model.network.inputs
+    specs, precision = input_specs(model, built), precision_of(model.layers())
+    return traced(
+        keras, built, lambda inputs: _call(built, model, inputs), specs, model.output_names, precision
+    )
 
-    def call(inputs: list[Any]) -> Any:
-        if isinstance(structure, dict):
-            return built(dict(zip(sorted(structure), inputs)), training=False)
-        return built(inputs if len(inputs) > 1 else inputs[0], training=False)
 
-    specs = input_specs(model, built)
-    return traced(keras, built, call, specs, model.output_names, precision_of(model.layers()))
+def _call(built: Any, model: KerasModel, inputs: list[Any]) -> Any:
+    if isinstance(structure := model.network.inputs, dict):
+        return built(dict(zip(sorted(structure), inputs)), training=False)
+    return built(inputs if len(inputs) > 1 else inputs[0], training=False)
 
 
 def traced(

@@ -14,6 +14,7 @@ from tests.support.tflite import builtins, varying_tensors
 layers = keras.layers
 BODIES = {
     "stacked": lambda: [layers.LSTM(4, return_sequences=True), layers.LSTM(2, return_sequences=True)],
+    "fused, then a loop": lambda: [layers.LSTM(4, return_sequences=True), layers.GRU(2)],
     "masked": lambda: [layers.Masking(), layers.Bidirectional(layers.GRU(4, return_sequences=True))],
     "last step": lambda: [layers.Masking(), layers.LSTM(4), layers.Dense(2, "softmax")],
 }

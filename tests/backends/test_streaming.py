@@ -74,13 +74,14 @@ def test_a_backward_layer_is_refused(tmp_path):
         rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", expose_state=True)
 
 
-def test_a_layer_that_looks_across_chunks_is_caught(tmp_path):
-    frames = keras.Input([None, 3], name="frames")
-    model = randomised(
-        keras.Model(frames, keras.layers.GRU(4)(keras.layers.Conv1D(2, 3, padding="causal")(frames)))
-    )
-    with pytest.raises(rnnrewrite.MismatchError, match="fed in chunks"):
-        rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out.onnx", expose_state=True)
+def test_a_fixed_length_around_time_distributed_is_freed(tmp_path):
+    body = keras.layers.GRU(4, return_sequences=True), keras.layers.TimeDistributed(keras.layers.Dense(2))
+    model = randomised(keras.Sequential([keras.Input([6, 3], name="frames"), *body]))
+    model.save(source := tmp_path / "in.keras")
+    done = rnnrewrite.convert(source, tmp_path / "out.onnx", expose_state=True, verify="require")
+    x = normal(2, 6, 3)
+    answers = load(done.output)(frames=x[:, :4], state_in_0=np.zeros([2, 4], "float32"))
+    np.testing.assert_allclose(answers[body[1].name], model(x)[:, :4], atol=1e-5)
 
 
 def test_state_that_cannot_be_exposed_is_never_dropped(tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 
+import keras
 import pytest
 
 import rnnrewrite
@@ -81,3 +82,12 @@ def test_another_librarys_message_keeps_its_point_and_loses_its_colours():
     )
     assert said.startswith("It is unsafe. That") and said.endswith("[...] You can pass `safe_mode=False`.")
     assert len(said) < 320
+
+
+def test_the_states_of_a_layer_are_cut_points_only_if_it_returns_them(tmp_path):
+    x = keras.Input([4, 3], name="x")
+    y = keras.layers.LSTM(2, return_sequences=True, return_state=True, name="first")(x)[0]
+    keras.Model(x, keras.layers.GRU(2, name="second")(y)).save(source := tmp_path / "in.keras")
+    assert rnnrewrite.inspect(source).cut_points == ("x", "first", "first:1", "first:2", "second")
+    with pytest.raises(rnnrewrite.InputError, match="without return_state=True"):
+        rnnrewrite.convert(source, tmp_path / "out.onnx", outputs=["second:1"])

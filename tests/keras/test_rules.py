@@ -91,7 +91,7 @@ def test_recurrent_layers_say_why_they_would_stay_loops(tmp_path):
     assert list(recurrent_layers(read(saved(keras.Sequential(body), tmp_path)), Onnx())) == [
         ("plain", None),
         ("odd", "ONNX's LSTM has no gelu activation"),
-        ("stacked", "it runs a stack of cells in one loop"),
+        ("stacked", None),
     ]
 
 

@@ -137,7 +137,11 @@ def test_a_vocabulary_travels_and_guides_the_samples(tmp_path):
     body = [keras.layers.Embedding(5, 3, mask_zero=True), keras.layers.LSTM(2)]
     model = randomised(keras.Sequential([keras.Input((1,), dtype="string", name="text"), vectorise, *body]))
     source, texts = saved(model, tmp_path), [["blue red"], ["mauve green green"]]
-    assert set(open_keras(source, ReadOptions()).inputs["text"].words) == {b"red", b"green", b"blue"}
+    assert set(open_keras(source, ReadOptions(), fit_masks=False).inputs["text"].words) == {
+        b"red",
+        b"green",
+        b"blue",
+    }
     converted(source, tmp_path / "out.keras")
     assert_same(answers(stock(tmp_path / "out.keras"), texts), answers(model, texts))
     rnnrewrite.convert(source, tmp_path / "graph", verify="require")

@@ -43,7 +43,7 @@ LOCATIONS = list_of(
         logicalLocations=list_of(closed("", name=STRING)),
     )
 )
-RULE = closed("id", id=STRING, name=STRING, shortDescription=MESSAGE, help=MESSAGE)
+RULE = closed("id", id=STRING, name=STRING, shortDescription=MESSAGE, fullDescription=MESSAGE, help=MESSAGE)
 INVOCATION = closed(
     "executionSuccessful",
     executionSuccessful={"type": "boolean"},
@@ -61,7 +61,7 @@ RESULT = closed(
 TOOL = closed("driver", driver=closed("name", name=STRING, version=STRING, rules=list_of(RULE)))
 RUN = closed("tool", tool=TOOL, invocations=list_of(INVOCATION), results=list_of(RESULT))
 # The part of SARIF 2.1.0 that we use.
-SARIF = closed("version runs", version={"const": "2.1.0"}, runs=list_of(RUN))
+SARIF = closed("version runs", version={"const": "2.1.0"}, runs=list_of(RUN), **{"$schema": STRING})
 
 FINDING = Finding("RR101", "cudnn-op", HOSTILE, HOSTILE, HOSTILE, False, HOSTILE)
 GATE = Gate([CheckReport(Path(HOSTILE), "cpu", (FINDING,))], {Path(HOSTILE + "\udcff"): HOSTILE})
@@ -86,7 +86,7 @@ def test_json_is_versioned_and_alone_on_stdout(project):
     (model,) = report["models"]
     (finding,) = model.pop("findings")
     assert model == {"path": "mon modèle", "target": "portable"}
-    assert list(finding) == ["code", "name", "layer", "problem", "error", "fixable", "remedy"]
+    assert list(finding) == ["code", "name", "layer", "problem", "error", "fixable", "remedy", "blocking"]
     assert (finding["code"], finding["layer"], finding["fixable"]) == ("RR102", "lstm", True)
 
 

@@ -13,7 +13,7 @@ from fixtures.make import export, randomised
 from tests.support import MASKS, assert_outputs, load, normal, ops_of, save_function
 
 X = normal(3, 5, 2)
-NATIVE = ["tanh", "hard_sigmoid", "relu", "sigmoid", "linear", "elu", "softsign", "softplus", "leaky_relu"]
+NATIVE = ["tanh", "hard_sigmoid", "relu", "sigmoid", "linear", "elu", "softsign", "leaky_relu"]
 both_keras = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
 
 

@@ -2,6 +2,7 @@
 
 from rnnrewrite.backends.tflite.loops import Use
 from rnnrewrite.graph import ops
+from rnnrewrite.graph.expr import op
 from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
 from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
 from rnnrewrite.recurrence.marker import opaque
@@ -38,6 +39,7 @@ def lower_to_fused_lstm(recurrence: Recurrence, use: Use) -> Result:
         ]
         node = opaque({"op": FUSED_LSTM}, operands, [forward.dtype] * 3)
         final = tuple(ops.reshape(node[position], batch, units) for position in (1, 2))
-        return Result(ops.reshape(node[0], steps, batch, units), final)
+        # This tells the converter the shape. It would merge a reshape with the next, and lose the sizes.
+        return Result(op("Slice", node[0], [0, 0, 0], [steps, batch, units]), final)
 
     return lower(recurrence)

@@ -91,4 +91,5 @@ def _time_into_batch(self: Any, inputs: Any, training: bool | None = None, mask:
     if self.layer._call_has_training_arg:
         arguments["training"] = training
     outputs = self.layer.call(reshaped(inputs, [-1], 2), **arguments)
-    return reshaped(outputs, [inputs.shape[0] or -1, inputs.shape[1] or tf.shape(inputs)[1]], 1)
+    steps = tf.raw_ops.Shape(input=inputs)[1]  # Never a constant: streaming frees a fixed length.
+    return reshaped(outputs, [inputs.shape[0] or -1, steps], 1)
