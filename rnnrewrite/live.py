@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,8 +83,8 @@ def _input_specs(model: Any) -> Any:
     """Returns what the model is called on, as a nest of TensorSpecs."""
     import tensorflow as tf
 
-    with suppress(AttributeError, ValueError):
-        given = model.input if isinstance(model.input, dict) else model.inputs
+    if has_layers(model):
+        given = model.input if isinstance(getattr(model, "input", None), dict) else model.inputs
         specs = tf.nest.map_structure(
             lambda x: tf.TensorSpec(x.shape, x.dtype, x._keras_history[0].name), given
         )

@@ -76,11 +76,11 @@ def split(value: Expr, count: int, axis: int) -> list[Expr]:
     return [value] if count == 1 else [parts[position] for position in range(count)]
 
 
-def part(value: Expr, axis: int, start: Size, length: Size, *, rank: int) -> Expr:
+def part(value: Expr, axis: int, start: Size, length: Size, *, rank: int, **attrs: bool) -> Expr:
     """`length` entries along one axis, or all that remain for -1."""
     begin = [start if at == axis else 0 for at in range(rank)]
     extent = [length if at == axis else -1 for at in range(rank)]
-    return op("Slice", value, vector(*begin), vector(*extent))
+    return op("Slice", value, vector(*begin), vector(*extent), **attrs)
 
 
 def rows(value: Expr, start: int | None, stop: int | None) -> Expr:

@@ -21,6 +21,8 @@ _SEVERAL_PORTS = {
 _ONE_PORT = {
     **dict.fromkeys(("Exit", "Identity", "IdentityN", "If", "StatelessWhile", "While"), "output"),
     **dict.fromkeys(("ConcatV2", "Const", "Reshape", "ReverseSequence", "ReverseV2", "Split"), "output"),
+    "FloorMod": "z",
+    **dict.fromkeys(("Slice", "StatelessIf", "StridedSlice"), "output"),
     "TensorListStack": "tensor",
 }
 

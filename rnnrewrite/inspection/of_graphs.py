@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from rnnrewrite.recurrence.lift.stepping import Stepping
 from rnnrewrite.recurrence.summary import layer_of_recurrence, paired
 from rnnrewrite.results import Inspection, Port, RecurrentLayer, Signature
 from rnnrewrite.rules.hidden_state import HiddenState
-from rnnrewrite.rules.raising import raise_loops
+from rnnrewrite.rules.raising import raise_loops, simplify_own_loops
 from rnnrewrite.rules.rule import Settings
 
 
@@ -71,15 +72,17 @@ def _port(module: Module, name: str, info: Any) -> Port:
 def _layers(module: Module) -> Iterator[RecurrentLayer]:
     settings = Settings(expose_state=True)
     stateful = {fault.layer for fault in HiddenState().find(module, settings)}
+    simplify_own_loops(module, settings)
     raise_loops(module, settings, must_run=False)
     for name, lift in _lifters(module):
         found: list[Recurrence] = []
-        try:
-            lift(name).rewire(partial(_noting, found))
-        except NotLiftable:
-            yield RecurrentLayer(
-                name, "a loop that was not recognised", None, "forward", False, name in stateful
-            )
+        kind, units = "a loop that was not recognised", None
+        with suppress(NotLiftable):
+            lifted = lift(name)
+            lifted.rewire(partial(_noting, found))
+            kind, units = lifted.cell.kind.value, lifted.cell.units
+        if not found:
+            yield RecurrentLayer(name, kind, units, "forward", False, name in stateful)
         yield from (layer_of_recurrence(recurrence, stateful) for recurrence in found)
 
 

@@ -96,7 +96,9 @@ class Recurrence:
     right_padded: bool = False
     """The graph proves that in each row the masked steps come last."""
     features: int | None = None
-    """The width of the inputs, where the graph shows it. Only the choice among lowerings rests on it."""
+    """The width of the inputs, where the graph shows it."""
+    length: int | None = None
+    """The number of steps, where the graph shows it. Only the choice among lowerings rests on it."""
 
     @cached_property
     def steps(self) -> Expr:

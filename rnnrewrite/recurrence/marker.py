@@ -36,7 +36,7 @@ def lower_to_marker(recurrence: Recurrence) -> Result:
         "cell": asdict(recurrence.cell),
         "options": {
             name: getattr(recurrence, name)
-            for name in ("layer", "dtype", "backward", "emits_state", "features")
+            for name in ("layer", "dtype", "backward", "emits_state", "features", "length")
         },
     }
     node = opaque(description, list(operands.values()), [recurrence.dtype] * (1 + len(recurrence.initial)))

@@ -16,7 +16,7 @@ from rnnrewrite.graph.transposes import cancel_transposes
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.recurrence import NotLiftable
 from rnnrewrite.results import Finding
-from rnnrewrite.rules.raising import raise_loops
+from rnnrewrite.rules.raising import raise_loops, simplify_own_loops
 from rnnrewrite.rules.registry import RULES
 from rnnrewrite.rules.rule import Fault, Rule, Settings, Severity
 from rnnrewrite.targets import Capability, Target
@@ -72,6 +72,7 @@ def examine(
 ) -> tuple[Finding, ...]:
     journal = Journal()
     for part in () if settings.target.has(Capability.TENSORFLOW) else parts:
+        simplify_own_loops(part, settings)
         raise_loops(part, settings, must_run=False)
     for rule in rules:
         for part in parts:
@@ -86,8 +87,10 @@ def examine(
 
 def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> None:
     """Edits the parts in place."""
-    for part in parts if settings.defer_lowering else ():
-        journal.warn(*raise_loops(part, settings, must_run=True))
+    for part in parts:
+        simplify_own_loops(part, settings)
+        if settings.defer_lowering:
+            journal.warn(*raise_loops(part, settings, must_run=True))
     for _ in range(_MAX_ROUNDS):
         changed = False
         for rule, part in product(RULES, parts):

@@ -1,11 +1,12 @@
-"""Brings TensorFlow 1's loops into the form that the rules read, where a target needs them lifted."""
+"""Brings TensorFlow 1's loops, and our own, into the form that the rules lift."""
 
 from rnnrewrite.formats import tf1_dropout
 from rnnrewrite.graph.feeds import make_placeholders
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.raising import has_dataflow, raise_dataflow
+from rnnrewrite.graph.shortcuts import leave_out_shortcuts
 from rnnrewrite.rules.rule import Settings
-from rnnrewrite.rules.unfused_loop import UnfusedLoop
+from rnnrewrite.rules.unfused_loop import UnfusedLoop, is_wanted
 
 
 def raise_loops(part: object, settings: Settings, *, must_run: bool) -> list[str]:
@@ -16,3 +17,9 @@ def raise_loops(part: object, settings: Settings, *, must_run: bool) -> list[str
     places = tf1_dropout.switch_off_in_loops(part.top)
     raise_dataflow(part, must_run=must_run)
     return [f"dropout was switched off in {', '.join(places)}, whatever rate is fed"] if places else []
+
+
+def simplify_own_loops(part: object, settings: Settings) -> None:
+    """Leaves out the shortcuts of an earlier conversion, around the loops that will be replaced."""
+    if isinstance(part, Module) and UnfusedLoop().applies(part, settings):
+        leave_out_shortcuts(part, lambda node: is_wanted(node, settings))

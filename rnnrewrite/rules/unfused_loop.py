@@ -67,21 +67,29 @@ class UnfusedLoop(Rule[Module | KerasModel]):
                 yield _stays(layer, reason) if reason else native
 
 
+def is_wanted(node: Node, settings: Settings) -> bool:
+    """Whether the loop that a node belongs to is to be lifted. One that is tuned already is left alone."""
+    return not _only_tunes(settings) or settings.target.backend.improves(node.attr)
+
+
+def _only_tunes(settings: Settings) -> bool:
+    return settings.target.has(Capability.TENSORFLOW) and not settings.expose_state
+
+
 def _stays(layer: str, reason: str) -> Fault:
     return Fault(layer, _PROBLEM, f"stays a loop: {reason}", severity=Severity.TOLERABLE)
 
 
 def _faults(module: Module, settings: Settings) -> Iterator[Fault]:
-    top, target = module.top, settings.target
+    top = module.top
     if top.find("LoopCond") and (reason := obstacle(module)):
         for node in top.find("LoopCond"):
             yield _left(layer_of(top, node), f"it is made of Switch and Merge nodes, and {reason}", settings)
-    only_tunes = target.has(Capability.TENSORFLOW) and not settings.expose_state
     for graph, node in module.find(*LOOPS):
         stepping = Stepping.of(graph, node)
-        if stepping.looks_recurrent() and (not only_tunes or target.backend.improves(node.attr)):
+        if stepping.looks_recurrent() and is_wanted(node, settings):
             yield _fault(graph, node, stepping.layer(), partial(lift_loop, stepping), settings)
-    for graph, node in () if only_tunes else module.find(*BLOCK_LSTMS):
+    for graph, node in () if _only_tunes(settings) else module.find(*BLOCK_LSTMS):
         layer = layer_of(graph, node, graph.inputs(node)[4])
         fault = _fault(graph, node, layer, partial(lift_block_lstm, graph, node), settings)
         yield replace(fault, problem=f"uses {node.op}, which only TensorFlow has")

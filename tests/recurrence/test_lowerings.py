@@ -1,7 +1,5 @@
 """Every lowering that TensorFlow can run, against NumPy."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rnnrewrite.backends.tensorflow.block_lstm import lower_to_block_lstm
+from rnnrewrite.backends.tensorflow.blocks import BLOCK, lower_to_blocks
 from rnnrewrite.backends.tensorflow.cpu import lower_for_cpu
 from rnnrewrite.graph.emit import replace
 from rnnrewrite.graph.expr import Leaf
@@ -23,9 +22,11 @@ from tests.recurrence import reference
 from tests.support import MASKS, normal
 
 UNITS = 4
+STEPS = [5, BLOCK, 2 * BLOCK + 5]
 LOWERINGS = {
     "loop": lower_to_loop,
-    "loop without projection": without_projection(partial(lower_to_loop, small_batch=True)),
+    "loop without projection": without_projection(lower_to_loop),
+    "blocks": lower_to_blocks,
     "cpu": lower_for_cpu,
     "block": lower_to_block_lstm,
 }
@@ -45,9 +46,9 @@ def cells(draw):
     return Cell(kind, UNITS, candidate=curve, **options.get(kind, {}))
 
 
-def operands_of(cell):
+def operands_of(cell, steps):
     widths = cell.state_widths
-    shapes = {"inputs": (5, 3, 2), "kernel": (2, cell.width), "recurrent_kernel": (widths[0], cell.width)}
+    shapes = {"inputs": (steps, 3, 2), "kernel": (2, cell.width), "recurrent_kernel": (widths[0], cell.width)}
     shapes |= {"bias": (cell.width,)} | {name: (3, width) for name, width in zip("hc", widths)}
     if cell.reset_after:
         shapes["recurrent_bias"] = (UNITS,)
@@ -60,10 +61,12 @@ def operands_of(cell):
 
 @pytest.mark.parametrize("name", LOWERINGS)
 @settings(max_examples=20)
-@given(cells(), st.sampled_from([None, *MASKS]), st.booleans(), st.booleans())
-def test_a_lowering_equals_the_numpy_step(name, cell, masking, backward, emits_state):
+@given(cells(), st.sampled_from(STEPS), st.sampled_from([None, *MASKS]), st.booleans(), st.booleans())
+def test_a_lowering_equals_the_numpy_step(name, cell, steps, masking, backward, emits_state):
     cell = Cell(Kind.LSTM, UNITS) if name == "block" else cell
-    feed = operands_of(cell) | ({"mask": np.array(MASKS[masking], bool).T} if masking else {})
+    feed = operands_of(cell, steps)
+    if masking:
+        feed["mask"] = np.array(MASKS[masking], bool).T[np.arange(steps) * 5 // steps]
     states = [feed[state] for state in "hc" if state in feed]
     expected = reference.layer(
         cell.kind, cell.candidate.name, feed, feed["inputs"], states, feed.get("mask"), backward, emits_state

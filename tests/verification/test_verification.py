@@ -9,11 +9,11 @@ import tensorflow as tf
 
 import rnnrewrite
 from fixtures.make import export, host, randomised
+from rnnrewrite.backends.tensorflow.blocks import lower_to_blocks
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import op
 from rnnrewrite.graph.values import INT32
 from rnnrewrite.options import GateOrder
-from rnnrewrite.recurrence.lower.plain import lower_to_loop
 from tests.support import FIXTURES, normal, save_function
 
 
@@ -41,7 +41,9 @@ def counted_lengths(recurrence):
     ids=["swapped gates", "lengths for a mask", "lost lengths", "lost direction", "bias off by 1%"],
 )
 def test_a_broken_lowering_is_caught_and_nothing_is_written(damage, tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnrewrite.backends.lower_to_loop", lambda given: lower_to_loop(damage(given)))
+    monkeypatch.setattr(
+        "rnnrewrite.backends.tensorflow.lower_to_blocks", lambda given: lower_to_blocks(damage(given))
+    )
     with pytest.raises(rnnrewrite.MismatchError, match="output 'y0' is off by"):
         rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out")
     assert not list(tmp_path.iterdir())
@@ -60,7 +62,8 @@ def test_padding_is_tried_with_the_models_own_mask_value(tmp_path, monkeypatch):
         tmp_path / "in",
     )
     monkeypatch.setattr(
-        "rnnrewrite.backends.lower_to_loop", lambda given: lower_to_loop(replace(given, mask=None))
+        "rnnrewrite.backends.tensorflow.lower_to_blocks",
+        lambda given: lower_to_blocks(replace(given, mask=None)),
     )
     with pytest.raises(rnnrewrite.MismatchError, match="right padding"):
         rnnrewrite.convert(source, tmp_path / "out")

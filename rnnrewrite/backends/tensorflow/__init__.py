@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rnnrewrite.backends import Backend
 from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.tensorflow.blocks import lower_to_blocks
 from rnnrewrite.backends.tensorflow.cpu import TUNED, lower_for_cpu, pays_to_fuse
 from rnnrewrite.backends.tensorflow.running import open_saved, signatures_of
 from rnnrewrite.backends.tensorflow.writing import write_graph_def, write_saved_model
@@ -36,7 +37,7 @@ class TensorFlow(Backend):
         return self.tunes_for_cpu and TUNED not in loop_attributes
 
     def lower(self, recurrence: Recurrence) -> Result:
-        return lower_for_cpu(recurrence) if self.tunes_for_cpu else super().lower(recurrence)
+        return (lower_for_cpu if self.tunes_for_cpu else lower_to_blocks)(recurrence)
 
     def require_writable(self, model: Model, format: Format, options: ExportOptions) -> None:
         if format in _OF_LAYERS and options.expose_state:
@@ -58,7 +59,8 @@ class TensorFlow(Backend):
         return []
 
     def write(self, frozen: Frozen, path: Path, format: Format, options: ExportOptions) -> None:
-        frozen.lower(self.lower)
+        # A stream comes in short chunks, for which a loop over blocks is only a cost.
+        frozen.lower(super().lower if options.expose_state and not self.tunes_for_cpu else self.lower)
         (write_graph_def if format is Format.GRAPHDEF else write_saved_model)(frozen, path)
 
     def open(self, path: Path, options: ReadOptions) -> dict[str, Runner]:

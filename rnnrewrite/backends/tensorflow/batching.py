@@ -1,63 +1,75 @@
 """Lowerings that depend on the size of the batch, which is known only at run time."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, branch, loop, op
+from rnnrewrite.graph.shortcuts import SHORTCUT
 from rnnrewrite.graph.values import Shape
 from rnnrewrite.recurrence import Lowering, Recurrence, Result
 
+_BATCH_AXES = {"inputs": (1, 3), "mask": (1, 2), "h": (0, 2), "c": (0, 2)}
+"""Each with the rank."""
 
-def either(recurrence: Recurrence, condition: Expr, then: Lowering, otherwise: Lowering) -> Result:
-    """An `If` that runs one of two lowerings."""
-    cell, widths = recurrence.cell, recurrence.cell.state_widths
+
+def either(
+    recurrence: Recurrence, condition: Expr, kernel: Lowering, looping: Lowering, **attrs: bool
+) -> Result:
+    """Gives an LSTM's result from the kernel if the condition holds, and otherwise from the loop.
+
+    Under a persistent tape, TensorFlow never finishes the gradient of a loop that lies in a branch or in
+    another loop. So the loop stays outside, and is cut to one step when its result is not wanted.
+    """
+    marks, units, operands = attrs | {SHORTCUT: True}, recurrence.cell.units, recurrence.operands
     shapes: dict[str, Shape] = {
         "inputs": (None, None, None),
         "mask": (None, None),
-        "kernel": (None, cell.width),
-        "recurrent_kernel": (widths[0], cell.width),
-        "bias": (cell.width,),
-        "recurrent_bias": (cell.units,),
-        "projection": (cell.units, widths[0]),
-        **{name: (None, width) for name, width in zip("hc", widths)},
+        "kernel": (None, 4 * units),
+        "recurrent_kernel": (units, 4 * units),
+        "bias": (4 * units,),
+        **dict.fromkeys("hc", (None, units)),
     }
-    operands = recurrence.operands
-
-    def using(lower: Lowering) -> Callable[..., list[Expr]]:
-        return lambda *passed: lower(recurrence.on(dict(zip(operands, passed)))).tensors
-
-    shaped = [(value, shapes[name]) for name, value in operands.items()]
-    outputs, *final = branch(condition, shaped, using(then), using(otherwise), _lower_using_switch_merge=True)
+    steps = ops.select(condition, 1, recurrence.steps)
+    looped = looping(replace(recurrence, inputs=ops.part(recurrence.inputs, 0, 0, steps, rank=3, **marks)))
+    results = list(zip(looped.tensors, [(None, None, units), shapes["h"], shapes["c"]]))
+    outputs, *final = branch(
+        condition,
+        results + [(value, shapes[name]) for name, value in operands.items()],
+        lambda *passed: kernel(recurrence.on(dict(zip(operands, passed[len(results) :])))).tensors,
+        lambda *passed: passed[: len(results)],
+        _lower_using_switch_merge=True,
+        **marks,
+    )
     return Result(outputs, tuple(final))
 
 
-def in_slices(recurrence: Recurrence, lower: Lowering, most_rows: ops.Size) -> Result:
-    """Runs equal slices of the batch, which TensorFlow does side by side."""
-    batch, widths, dtype = recurrence.batch, recurrence.cell.state_widths, recurrence.dtype
-    count = op("FloorDiv", batch - 1, most_rows) + 1
-    rows = op("FloorDiv", batch - 1, count) + 1
-    shapes = [ops.vector(recurrence.steps, rows, widths[0]), *(ops.vector(rows, width) for width in widths)]
+def in_slices(recurrence: Recurrence, kernel: Lowering, most_rows: int, **attrs: bool) -> Result:
+    """Runs equal slices of the batch, which TensorFlow does side by side. A loop takes all but the first."""
+    marks, batch, operands = attrs | {SHORTCUT: True}, recurrence.batch, recurrence.operands
+    axes = {name: pair for name, pair in _BATCH_AXES.items() if name in operands}
+    others = op("FloorDiv", op("Maximum", batch, 1) - 1, most_rows)
+    rows = op("FloorDiv", batch + others, others + 1)
+    first = {
+        name: ops.part(operands[name], axis, 0, rows, rank=rank, **marks)
+        for name, (axis, rank) in axes.items()
+    }
 
     def body(index: Expr, lists: list[Expr]) -> list[Expr]:
         # The last slice is filled up with copies of the last row.
-        chosen = op("Minimum", index * rows + ops.indices(rows), batch - 1)
-        sliced = replace(
-            recurrence,
-            inputs=op("GatherV2", recurrence.inputs, chosen, 1),
-            initial=tuple(ops.gather(state, chosen) for state in recurrence.initial),
-            mask=recurrence.mask and op("GatherV2", recurrence.mask, chosen, 1),
-        )
-        return [
-            op("TensorListSetItem", each, index, item) for each, item in zip(lists, lower(sliced).tensors)
-        ]
+        chosen = op("Minimum", (index + 1) * rows + ops.indices(rows), batch - 1)
+        sliced = {name: op("GatherV2", operands[name], chosen, axis) for name, (axis, _) in axes.items()}
+        items = kernel(recurrence.on(operands | sliced)).tensors
+        return [op("TensorListSetItem", each, index, item) for each, item in zip(lists, items)]
 
-    empty = [(op("TensorListReserve", shape, count, element_dtype=dtype), ()) for shape in shapes]
-    lists = loop(count, empty, body, _lower_using_switch_merge=True)
+    def joined(head: Expr, rest: Expr, axis: int, rank: int) -> Expr:
+        return ops.part(op("ConcatV2", head, rest, axis, **marks), axis, 0, batch, rank=rank, **marks)
+
+    steps, units, dtype = recurrence.steps, recurrence.cell.units, recurrence.dtype
+    shapes = [ops.vector(steps, rows, units), *[ops.vector(rows, units)] * len(recurrence.initial)]
+    empty = [(op("TensorListReserve", shape, others, element_dtype=dtype), ()) for shape in shapes]
+    lists = loop(others, empty, body, _lower_using_switch_merge=True)
     outputs, *final = (op("TensorListStack", *pair, element_dtype=dtype) for pair in zip(lists, shapes))
-    sequence = ops.reshape(ops.transpose(outputs, 1, 0, 2, 3), recurrence.steps, count * rows, widths[0])
-    states = (ops.reshape(state, -1, width) for state, width in zip(final, widths))
-    return Result(
-        ops.part(sequence, 1, 0, batch, rank=3),
-        tuple(ops.part(state, 0, 0, batch, rank=2) for state in states),
-    )
+    sequence = ops.reshape(ops.transpose(outputs, 1, 0, 2, 3), steps, others * rows, units)
+    head = kernel(recurrence.on(operands | first))
+    states = (joined(own, ops.reshape(rest, -1, units), 0, 2) for own, rest in zip(head.final, final))
+    return Result(joined(head.outputs, sequence, 1, 3), tuple(states))

@@ -1,16 +1,15 @@
 """Picks the fastest form for a CPU, by the layer's sizes and, at run time, by the batch."""
 
-from functools import partial
-
 from rnnrewrite.backends.tensorflow.batching import either, in_slices
 from rnnrewrite.backends.tensorflow.block_lstm import lower_to_block_lstm
+from rnnrewrite.backends.tensorflow.blocks import lower_to_blocks
 from rnnrewrite.graph.expr import op
 from rnnrewrite.graph.values import DOUBLE
-from rnnrewrite.recurrence import Cell, Kind, Lowering, Recurrence, Result
-from rnnrewrite.recurrence.lower.plain import hoists_at_any_batch, lower_to_loop
+from rnnrewrite.recurrence import Cell, Kind, Recurrence, Result
+from rnnrewrite.recurrence.lower.plain import lower_to_loop
 
 TUNED = "_rnnrewrite_tuned"
-"""An attribute of the loops chosen here, which a second conversion leaves alone."""
+"""An attribute of the loops and shortcuts written here, which a second conversion leaves alone."""
 
 _SMALL_BATCH = 2048
 """Rows times units. Beyond it TensorFlow spreads every small step over threads, and slows down."""
@@ -20,9 +19,6 @@ _MOST_FUSED_WEIGHTS = 1 << 19
 
 _MOST_SLICED_WEIGHTS = 1 << 17
 """The same, for several slices at once."""
-
-_LEAST_HALVED_UNITS = 128
-"""In narrower cells a step is mostly scheduling, which halving would double."""
 
 
 def pays_to_fuse(cell: Cell, dtype: int, features: int | None) -> bool:
@@ -35,24 +31,13 @@ def _weight_count(cell: Cell, features: int | None) -> int:
 
 
 def lower_for_cpu(recurrence: Recurrence) -> Result:
-    cell, features = recurrence.cell, recurrence.features
-    rows, fuses = max(_SMALL_BATCH // cell.units, 1), pays_to_fuse(cell, recurrence.dtype, features)
-    hoists = hoists_at_any_batch(recurrence)
-    loop_for_few_rows: Lowering = _loop if hoists else partial(_loop, small_batch=True)
-    small = lower_to_block_lstm if fuses else loop_for_few_rows
-    large: Lowering = _loop
-    if fuses and _weight_count(cell, features) <= _MOST_SLICED_WEIGHTS:
-        large = partial(in_slices, lower=lower_to_block_lstm, most_rows=rows)
-    elif hoists and cell.units >= max(_LEAST_HALVED_UNITS, features or 0):  # Wider inputs dominate the time.
-        large = _in_halves
-    if small is large:
-        return _loop(recurrence)
-    return either(recurrence, op("LessEqual", recurrence.batch, rows), small, large)
-
-
-def _loop(recurrence: Recurrence, small_batch: bool = False) -> Result:
-    return lower_to_loop(recurrence, small_batch, **{TUNED: True})
-
-
-def _in_halves(recurrence: Recurrence) -> Result:
-    return in_slices(recurrence, _loop, op("FloorDiv", recurrence.batch + 1, 2))
+    cell, features, tuned = recurrence.cell, recurrence.features, {TUNED: True}
+    rows = max(_SMALL_BATCH // cell.units, 1)
+    if not pays_to_fuse(cell, recurrence.dtype, features):
+        return lower_to_blocks(recurrence, **tuned)
+    if _weight_count(cell, features) <= _MOST_SLICED_WEIGHTS:
+        return in_slices(recurrence, lower_to_block_lstm, rows, **tuned)
+    is_small = op("LessEqual", recurrence.batch, rows)
+    return either(
+        recurrence, is_small, lower_to_block_lstm, lambda rest: lower_to_loop(rest, **tuned), **tuned
+    )

@@ -15,7 +15,7 @@ from rnnrewrite.graph.ops import Size
 from rnnrewrite.graph.values import Shape
 from rnnrewrite.recurrence import Recurrence, Result
 from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
-from rnnrewrite.recurrence.lower.step import projected_inputs, step
+from rnnrewrite.recurrence.lower.step import held, projected_inputs, step
 
 _BLOCKS_PER_LOOP = 6
 _MOST_LOOPS = 6
@@ -107,9 +107,8 @@ class _Loops:
         updated = step(self.recurrence, row(self._projected), states)
         if self.recurrence.mask is None:
             return updated[0], updated
-        # Select copies whole rows, whereas SelectV2 would broadcast entry by entry.
         valid = row(self._valid)
-        kept: list[Expr] = [op("Select", valid, new, old) for new, old in zip(updated, states)]
+        kept = held(valid, updated, states)
         if self.recurrence.emits_state:
             return kept[0], kept
         return op("Select", valid, updated[0], self._zeros(self._batch)), kept

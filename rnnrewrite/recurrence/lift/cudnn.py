@@ -47,6 +47,7 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
     timeline = _timeline(graph, node, mask)
     cell, count = layout.cell, layout.layers * layout.directions
     features = layout.features if isinstance(layout.features, int) else None
+    length = graph.size(graph.inputs(node)[0], axis)
 
     def unstacked(states: Tensor, width: int) -> list[Expr]:
         # A batch-major op reads the same memory as [layers, batch, width], without transposing it.
@@ -68,6 +69,7 @@ def lift_cudnn(graph: Graph, node: Node, layer: str, order: GateOrder, mask: Ten
                         layer, cell, weights[depth, direction], dtype, sequence, next(initial), timeline.mask,
                         backward=timeline.backward != bool(direction),
                         features=layout.directions * cell.state_widths[0] if depth else features,
+                        length=length,
                     )
                 )
                 for direction in range(layout.directions)

@@ -93,6 +93,7 @@ def lift_loop(stepping: Stepping, layer: str) -> Lifted:
                 backward=timeline.reversal is not None,
                 emits_state=any(emission.every_step and emission.filler != "zeros" for emission in own),
                 features=width,
+                length=stepping.graph.size(sequence, 0),
             )  # fmt: skip
             result = lower(recurrence)
             outputs |= zip(reading.states, result.final)

@@ -39,6 +39,12 @@ def step(recurrence: Recurrence, x: Expr, states: Sequence[Expr]) -> list[Expr]:
     return [h if weights.projection is None else h @ weights.projection, c]
 
 
+def held(valid: Expr | None, updated: list[Expr], states: Sequence[Expr]) -> list[Expr]:
+    """The updated states in the rows whose step is valid, and the old ones in the others."""
+    # Select copies whole rows, whereas SelectV2 would broadcast entry by entry.
+    return [op("Select", valid, new, old) for new, old in zip(updated, states)] if valid else updated
+
+
 def _gru_step(recurrence: Recurrence, x: Expr, h: Expr) -> Expr:
     cell, weights, units = recurrence.cell, recurrence.weights, recurrence.cell.units
 

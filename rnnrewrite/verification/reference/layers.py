@@ -10,6 +10,7 @@ from rnnrewrite.graph.inline import inline_calls
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.prune import serving
+from rnnrewrite.graph.shortcuts import SHORTCUT, before_shortcut, past_shortcuts
 from rnnrewrite.graph.trace import body_of, is_invariant
 from rnnrewrite.graph.values import FLOAT_TYPES, Node, attribute
 
@@ -39,7 +40,7 @@ def recurrent_sites(module: Module, key: str) -> list[Site]:
     for graph, node in module.nodes_behind(roots):
         if node.op in _KERNELS:
             sites.append(_kernel(graph, node))
-        elif node.op in LOOPS:
+        elif node.op in LOOPS and SHORTCUT not in node.attr:
             sites += _while_loop(graph, node)
         elif node.op == "Exit":
             enter = _enter_of(graph, node)
@@ -114,11 +115,11 @@ def _multiplies(ops: Iterable[str]) -> bool:
 
 def _loop(graph: Graph, node: Node, starts: list[Tensor], ends: list[Tensor]) -> Site:
     unstacks = filter(None, (graph.producer(start, *_UNSTACKS) for start in starts))
-    sequences = [graph.inputs(each)[_UNSTACKS[each.op]] for each in unstacks]
-    outputs = []
+    sequences = [before_shortcut(graph, graph.inputs(each)[_UNSTACKS[each.op]]) for each in unstacks]
+    outputs: list[Tensor] = []
     for end in ends:
         stacks = [graph.output(user) for user in _readers(graph, end) if user.op in _STACKS]
-        outputs += [tensor for tensor in stacks or [end] if graph.is_used(tensor)]
+        outputs += filter(graph.is_used, (past_shortcuts(graph, tensor) for tensor in stacks or [end]))
 
     def floats(tensors: list[Tensor]) -> list[Tensor]:
         return [tensor for tensor in tensors if dtype_of(graph, tensor) in FLOAT_TYPES]
