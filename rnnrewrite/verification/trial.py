@@ -1,6 +1,5 @@
 """Runs a source on given and generated inputs, and keeps its answers and what it would not answer."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,6 +16,7 @@ from rnnrewrite.verification.inputs.scenarios import (
     SCENARIOS,
     Reading,
     Scenario,
+    cost_of,
     generate,
     holds_texts,
     readings,
@@ -162,8 +162,11 @@ class Trial:
             scenario = replace(scenario, steps=self.chunk * max(-(-scenario.steps // self.chunk), 3))
         specs, failures, accepted = self.source.inputs, [], False
         for reading in [self.reading] if self.reading else readings(specs):
-            size = sum(map(math.prod, shapes_of(specs, scenario, reading).values()))
-            if size > _MOST_VALUES and scenario.steps >= _LONGER[0] and not self.chunk:
+            if (
+                cost_of(specs, scenario, reading) > _MOST_VALUES
+                and scenario.steps >= _LONGER[0]
+                and not self.chunk
+            ):
                 continue
             feed = generate(specs, scenario, reading, seed=len(self.calls))
             try:

@@ -54,6 +54,8 @@ SCENARIOS = (
     Scenario("one step", 1, 1),
 )
 _DECORATIONS = ("{},", "({})!", "{}'s", "{}é", "É{}", "{}\t42", "\n{}  ", "{}\u00a0{{", "<br />{}", "¿{}—ΟΣ")
+_VALUES_PER_WORD = 32
+"""Roughly, by the time that it takes to make one."""
 MANY_ROWS, LONG, LARGE_VALUES = "a large batch", "a long sequence", "large values"
 
 
@@ -79,6 +81,14 @@ def shapes_of(
     shapes = {name: _shape(spec, batch, scenario.steps, reading.time_major) for name, spec in specs.items()}
     flat = {name for name, spec in specs.items() if spec.ragged == "values"}
     return shapes | {name: (batch * scenario.steps, *shapes[name][1:]) for name in flat}
+
+
+def cost_of(specs: Mapping[str, InputSpec], scenario: Scenario, reading: Reading) -> int:
+    """Counts the values that `generate` would make. A text has up to `steps` words."""
+    return sum(
+        math.prod(shape) * (scenario.steps * _VALUES_PER_WORD if holds_texts(specs[name]) else 1)
+        for name, shape in shapes_of(specs, scenario, reading).items()
+    )
 
 
 def generate(specs: Mapping[str, InputSpec], scenario: Scenario, reading: Reading, seed: int) -> Arrays:
