@@ -84,6 +84,7 @@ def _write_frozen(model: Model, path: Path, options: Options, journal: Journal) 
     rewrite([model], Settings(options.target), journal)
     with TemporaryDirectory() as scratch:
         journal.warn(*trace(model, Path(scratch, "traced"), options.read))
+        model.forget_large_weights()
         traced = saved_model.read(detect(Path(scratch, "traced")))
         if options.target.backend.keeps_whole(traced, options.format, options.export):
             return _write_whole(traced, path, options, journal)

@@ -9,13 +9,17 @@ import importlib.util
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
 from google.protobuf.message import DecodeError
 
 from rnnrewrite.errors import InputError, brief
 
+Pieces: TypeAlias = list[bytes | memoryview]
+"""Bytes that are to be written one after the other."""
+
+_LENGTH_DELIMITED = 2
 _FILES = {
     "AttrValue": "core/framework/attr_value",
     "BundleEntryProto": "core/protobuf/tensor_bundle",
@@ -85,3 +89,14 @@ def copy(message: Any) -> Any:
 
 def serialize(message: Any) -> bytes:
     return message.SerializeToString(deterministic=True)
+
+
+def in_field(parent: Any, name: str, content: Pieces) -> Pieces:
+    """Frames bytes, or a serialized message, as a field of `parent`, without copying them."""
+    number = parent.DESCRIPTOR.fields_by_name[name].number
+    return [_varint(number << 3 | _LENGTH_DELIMITED), _varint(sum(map(len, content))), *content]
+
+
+def _varint(number: int) -> bytes:
+    # The message holds one tag and the number. It leaves out a zero.
+    return wrappers_pb2.UInt64Value(value=number).SerializeToString()[1:] or b"\0"

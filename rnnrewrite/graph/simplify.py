@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnrewrite.graph.emit import replace
-from rnnrewrite.graph.expr import Constant
+from rnnrewrite.graph.expr import Constant, Expr, Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.large import LargeArrays, is_large, node_for
 from rnnrewrite.graph.live import imported, plain_cpu_config
 from rnnrewrite.graph.module import BRANCHES, LOOPS, Module, function_references
 from rnnrewrite.graph.ports import op_definition, output_types
@@ -16,23 +19,24 @@ from rnnrewrite.graph.trace import body_of, is_invariant
 from rnnrewrite.graph.values import Node, numpy_type
 
 
-def simplify(module: Module, *, fold: bool) -> None:
-    _simplify(module.top, fold)
+def simplify(module: Module, *, fold: bool, large: LargeArrays | None = None) -> None:
+    """`large` count as constants, and gain the large results of folding."""
+    _simplify(module.top, fold, large)
     module.settle()
 
 
-def _simplify(graph: Graph, fold: bool) -> None:
+def _simplify(graph: Graph, fold: bool, large: LargeArrays | None = None) -> None:
     if graph.function:
         graph.function.ClearField("control_ret")
         graph.function.signature.ClearField("control_output")
     # TensorFlow 1's conditionals and loops are built from control edges and identities.
     if graph.find("Switch"):
-        return _fold_constants(graph) if fold else None
+        return _fold_constants(graph, large) if fold else None
     for node in graph.nodes.values():
         if graph.controls(node):
             graph.set_inputs(node, graph.inputs(node))
     if fold:
-        _fold_constants(graph)
+        _fold_constants(graph, large)
     _merge_equal_nodes(graph)
     for node in _live(graph):
         for reference in function_references(node):
@@ -69,32 +73,42 @@ def _merge_equal_nodes(graph: Graph) -> None:
             duplicates[node.name] = first_by_content.setdefault(content.digest(), node.name)
 
 
-def _fold_constants(graph: Graph) -> None:
+def _fold_constants(graph: Graph, large: LargeArrays | None) -> None:
     import tensorflow as tf
 
+    fed = large or {}
     constant: dict[str, Node] = {}
     for node in (live := _live(graph)):
         known = all(tensor.node in constant for tensor in graph.inputs(node)) and not graph.controls(node)
         foldable = known and _is_pure(node) and not node.op.startswith(("PyFunc", "Switch", "Enter", "Merge"))
-        if foldable and all(numpy_type(dtype) is not None for *_, dtype in output_types(node)):
+        if node.name in fed or (
+            foldable and all(numpy_type(kind[2]) is not None for kind in output_types(node))
+        ):
             constant[node.name] = node
     needed = {tensor.node for node in live if node.name not in constant for tensor in graph.inputs(node)}
     needed |= {tensor.node for tensor in graph.exposed()}
     frontier = [
         node
         for name, node in constant.items()
-        if name in needed and graph.producer(graph.output(node), "Const") is None
+        if name in needed and graph.producer(graph.output(node), "Const", "Placeholder") is None
     ]
     if not frontier:
         return
     scratch = _as_top_graph(graph, graph.ancestors(node.name for node in frontier))
     with imported(scratch), tf.compat.v1.Session(config=plain_cpu_config()) as session:
         values = session.run(
-            [[f"{node.name}:{at}" for at in range(len(output_types(node)))] for node in frontier]
+            [[f"{node.name}:{at}" for at in range(len(output_types(node)))] for node in frontier],
+            {f"{name}:0": array for name, array in fed.items() if name in scratch.top.nodes},
         )
+
+    def stored(node: Node, array: NDArray[Any]) -> Expr:
+        if large is None or not is_large(array):
+            return Constant(array)
+        return Leaf(Tensor(graph.add(node_for(graph.fresh_name(f"{node.name}/folded"), array, large)).name))
+
     for node, outputs in zip(frontier, values):
         arrays = [np.asarray(value, numpy_type(kind[2])) for value, kind in zip(outputs, output_types(node))]
-        replace(graph, node, dict(enumerate(map(Constant, arrays))))
+        replace(graph, node, {at: stored(node, array) for at, array in enumerate(arrays)})
 
 
 def _as_top_graph(graph: Graph, nodes: Iterable[Node]) -> Module:

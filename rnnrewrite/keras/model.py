@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnrewrite.graph.large import is_large
 from rnnrewrite.keras.nest import Config, flatten, substitute, without_tuples
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 Container = Literal["hdf5", "archive"]
 
@@ -250,3 +252,18 @@ class KerasModel:
         if self.weight_loader:
             self.weight_loader(self)
             self.weight_loader = None
+
+    def forget_large_weights(self) -> None:
+        """Keeps only their shapes, and frees the copies that nothing uses any more."""
+
+        def outline(weight: Weight) -> Weight:
+            return replace(
+                weight, value=np.broadcast_to(np.zeros((), weight.value.dtype), weight.value.shape)
+            )
+
+        owners = [layer for layer in self.layers() if any(is_large(each.value) for each in layer.weights)]
+        for layer in owners:
+            layer.weights = [outline(each) if is_large(each.value) else each for each in layer.weights]
+        self.training = None
+        if owners:
+            gc.collect()  # Models, ours and Keras's, are full of cycles.

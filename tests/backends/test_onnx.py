@@ -114,7 +114,8 @@ def test_a_dropped_assert_is_reported(tmp_path):
 
 
 def test_weights_that_a_protobuf_cannot_hold_go_to_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("rnnrewrite.backends.frozen.weights._PROTOBUF_BUDGET", 200)
+    monkeypatch.setattr("rnnrewrite.backends.frozen.signature._PROTOBUF_BUDGET", 0)
+    monkeypatch.setattr("rnnrewrite.graph.large._LEAST_BYTES", 100)
     inputs, expected = sample("cuda_bilstm")
     rnnrewrite.convert(FIXTURES / "cuda_bilstm", tmp_path / "out.onnx", verify="require")
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".data", ".onnx"]

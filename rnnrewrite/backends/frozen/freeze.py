@@ -57,7 +57,7 @@ def freeze(model: GraphModel, module: Module, key: str, *, trust: bool) -> Froze
                 )
     bind_variables(frozen, values, [*(tensor.node for tensor in outputs.values()), *updates])
     frozen.commit()
-    unfed = {node.name for node in frozen.module.top.find("Placeholder")} - frozen.oversized.keys()
+    unfed = {node.name for node in frozen.module.top.find("Placeholder")} - frozen.large.keys()
     if unfed := unfed - {tensor.node for tensor in frozen.inputs.values()}:
         raise RefusedError(
             f"signature {key!r} reads {min(unfed)!r}, an asset or a placeholder that it does not list"

@@ -9,7 +9,7 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import Emitter, dtype_of
 from rnnrewrite.graph.expr import Leaf
-from rnnrewrite.graph.values import BFLOAT16, FLOAT, HALF, Node, read_array, write_array
+from rnnrewrite.graph.values import BFLOAT16, FLOAT, HALF, Node, data_type, read_array, write_array
 
 _NARROW = (HALF, BFLOAT16)
 
@@ -22,11 +22,13 @@ def widen_to_float32(frozen: Frozen) -> None:
     )
     for graph in frozen.module.graphs:
         for node in graph.nodes.values():
-            if node.op != "Placeholder":
+            if node.op != "Placeholder" or node.name in frozen.large:
                 _widen_node(node)
         signature = graph.function.signature if graph.function else None
         for argument in (*signature.input_arg, *signature.output_arg) if signature else ():
             argument.type = _widened(argument.type)
+    for name, array in frozen.large.items():
+        frozen.large[name] = array.astype(np.float32) if data_type(array) in _NARROW else array
     emitter = Emitter(top, "float32")
     for name, dtype in inputs.items():
         tensor = frozen.inputs[name]

@@ -1,6 +1,7 @@
 """One signature of a model, with no calls and no variables: what every single-graph format starts from."""
 
 import json
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,10 +11,11 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE
 from rnnrewrite.graph.emit import dtype_of, emitter_at, replace
 from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.large import LargeArrays
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.prune import pruned
 from rnnrewrite.graph.simplify import simplify
-from rnnrewrite.graph.values import Shape, placeholder_node, write_shape
+from rnnrewrite.graph.values import Node, Shape, constant_node, placeholder_node, write_shape
 from rnnrewrite.recurrence import Lowering
 from rnnrewrite.recurrence.marker import markers
 from rnnrewrite.recurrence.summary import layer_of_recurrence, paired
@@ -21,6 +23,9 @@ from rnnrewrite.results import State
 
 LAYERS_KEY = "rnnrewrite.layers"
 """The metadata in which an ONNX or TFLite file lists its recurrent layers, as JSON."""
+
+_PROTOBUF_BUDGET = 1 << 30
+"""Half of protobuf's 2 GB: folding may hold a weight in two forms for a while."""
 
 
 @dataclass
@@ -30,8 +35,7 @@ class Frozen:
     outputs: dict[str, Tensor]
     tables: dict[str, tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=dict)
     """Keys and values, by the name of the table's node."""
-    oversized: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Weights that a protobuf cannot hold, by the name of the placeholder that stands for each."""
+    large: LargeArrays = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
     initial_states: dict[str, NDArray[Any]] = field(default_factory=dict)
     """The saved values of a stateful layer's states, by input. Other states start from zeros."""
@@ -86,6 +90,7 @@ class Frozen:
         self.module = pruned(
             self.module, (tensor.node for tensor in (*self.inputs.values(), *self.outputs.values()))
         )
+        self.large = {name: array for name, array in self.large.items() if name in self.module.top.nodes}
 
     def lower(self, lowering: Lowering) -> None:
         for graph, node, recurrence in markers(self.module):
@@ -102,10 +107,26 @@ class Frozen:
         simplify(self.module, fold=False)
         self.commit()
 
-    def fold_constants(self) -> None:
-        simplify(self.module, fold=True)
+    def fold_constants(self, needs_constant: Callable[[Node], bool]) -> None:
+        """Folds, and makes a constant of each large array that has a reader which `needs_constant`."""
+        simplify(self.module, fold=True, large=self.large)
         self.commit()
+        top = self.module.top
+        needed = [name for name in self.large if any(map(needs_constant, top.readers(Tensor(name))))]
+        if needed and self.fits_one_protobuf:
+            self.make_constants(needed)
+            simplify(self.module, fold=True)  # Constants are passed into the functions that read them.
+            self.commit()
+
+    def make_constants(self, names: Iterable[str]) -> None:
+        graph = self.module.top
+        for name in list(names):
+            graph.overwrite(graph.nodes[name], constant_node(name, self.large.pop(name)))
+
+    @property
+    def fits_one_protobuf(self) -> bool:
+        return sum(array.nbytes for array in self.large.values()) <= _PROTOBUF_BUDGET
 
     def require_one_protobuf(self, what: str) -> None:
-        if self.oversized:
+        if not self.fits_one_protobuf:
             raise RefusedError(f"{what} cannot hold more than 1 GiB of weights; write ONNX instead")

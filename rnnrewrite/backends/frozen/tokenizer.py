@@ -43,7 +43,7 @@ def extract_tokenizer(frozen: Frozen) -> Json:
         raise RefusedError("its text inputs are tokenized differently, and --tokenizer writes one file")
     frozen.outputs = {name: graph.current(tensor) for name, tensor in frozen.outputs.items()}
     frozen.commit()
-    known = {tensor.node for tensor in frozen.inputs.values()} | frozen.oversized.keys()
+    known = {tensor.node for tensor in frozen.inputs.values()} | frozen.large.keys()
     if any(node.name not in known for node in frozen.module.top.find("Placeholder")):
         raise RefusedError("the model reads its text in another way too, which ids cannot stand for")
     frozen.tables = {name: table for name, table in frozen.tables.items() if name in frozen.module.top.nodes}

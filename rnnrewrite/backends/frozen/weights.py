@@ -11,6 +11,7 @@ from rnnrewrite.graph import values
 from rnnrewrite.graph.emit import emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, op
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.large import node_for
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import BRANCHES, LOOPS
 from rnnrewrite.graph.ports import op_definition
@@ -18,9 +19,6 @@ from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.retyping import retype_input
 from rnnrewrite.graph.values import Node, attribute, plain_node
 from rnnrewrite.graph.variables import ASSIGNMENTS
-
-_PROTOBUF_BUDGET = 1 << 30
-"""Half of protobuf's 2 GB: folding may hold a weight in two forms for a while."""
 
 
 def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[str]) -> None:
@@ -43,7 +41,8 @@ def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[s
             )
             frozen.initial_states[states[name].input] = value
             current[name] = frozen.inputs[states[name].input]
-    _make_constants(frozen, {name: value for name, value in saved.items() if name not in states})
+    for name in (name for name in saved if name not in states):
+        graph.overwrite(graph.nodes[name], node_for(name, saved[name], frozen.large))
 
     for node in schedule:
         for position, (name, *_) in enumerate(graph.inputs(node)):
@@ -76,18 +75,6 @@ def _drop_idle_writes(graph: Graph, roots: list[str], outputs: list[str]) -> Non
         idle = [node for node in idle if node.name not in outputs]
     for node in idle:
         graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
-
-
-def _make_constants(frozen: Frozen, weights: dict[str, NDArray[Any]]) -> None:
-    graph, budget = frozen.module.top, _PROTOBUF_BUDGET
-    for name, value in sorted(weights.items(), key=lambda item: item[1].nbytes):
-        if (budget := budget - value.nbytes) >= 0:
-            graph.overwrite(graph.nodes[name], values.constant_node(name, value))
-        else:
-            graph.overwrite(
-                graph.nodes[name], values.placeholder_node(name, values.data_type(value), value.shape)
-            )
-            frozen.oversized[name] = value
 
 
 def _assign(graph: Graph, node: Node, old: Leaf) -> Tensor:

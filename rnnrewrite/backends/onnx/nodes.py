@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from rnnrewrite.backends.onnx.canonical import all_graphs, needed_for, reads
+from rnnrewrite.backends.onnx.storing import Store
 from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
 _OPERANDS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -27,16 +28,16 @@ class _Direction:
         return alike and same_inputs and mine["backward"] != theirs["backward"]
 
 
-def write_recurrent_nodes(model: Any) -> None:
+def write_recurrent_nodes(model: Any, store: Store) -> None:
     """Leaves the nodes out of order."""
     constants = {tensor.name: tensor for graph in all_graphs(model.graph) for tensor in graph.initializer}
     for graph in list(all_graphs(model.graph)):
-        _GraphWriter(graph, constants).run()
+        _GraphWriter(graph, constants, store).run()
 
 
 class _GraphWriter:
-    def __init__(self, graph: Any, constants: dict[str, Any]) -> None:
-        self.graph, self.constants = graph, constants
+    def __init__(self, graph: Any, constants: dict[str, Any], store: Store) -> None:
+        self.graph, self.constants, self.store = graph, constants, store
         self.producers = {name: node for node in graph.node for name in node.output}
         self.read = {name for node in graph.node for name in reads(node)} | {
             value.name for value in graph.output
@@ -105,7 +106,7 @@ class _GraphWriter:
     def _stacked(self, name: str, parts: list[str], nodes: list[Any]) -> str:
         if all(part in self.constants for part in parts):
             self._add_constant(
-                name, np.concatenate([numpy_helper.to_array(self.constants[part]) for part in parts])
+                name, np.concatenate([self.store.array(self.constants[part]) for part in parts])
             )
         else:
             nodes.append(helper.make_node("Concat", parts, [name], name, axis=0))
@@ -117,5 +118,4 @@ class _GraphWriter:
         return name
 
     def _add_constant(self, name: str, array: Any) -> None:
-        self.constants[name] = numpy_helper.from_array(array, name)
-        self.graph.initializer.append(self.constants[name])
+        self.constants[name] = self.store.add(self.graph, name, array)

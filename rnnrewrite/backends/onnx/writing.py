@@ -1,6 +1,5 @@
 """Writes ONNX. Recurrent layers are ours to lower; tf2onnx converts the rest."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,12 +18,14 @@ from rnnrewrite.backends.onnx.loops import prepare_loops
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
 from rnnrewrite.backends.onnx.quantize import quantized
 from rnnrewrite.backends.onnx.running import start_session
+from rnnrewrite.backends.onnx.storing import Store
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import Emitter, replace
 from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.live import imported
+from rnnrewrite.graph.module import BRANCHES, LOOPS
 from rnnrewrite.graph.values import BFLOAT16, BOOL, FLOAT, INT32, INT64, attribute
 from rnnrewrite.options import ExportOptions
 from rnnrewrite.version import __version__
@@ -51,26 +52,36 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
     handlers.compare_strings_by_lookup(frozen)
     if dialect.plans_ahead:
         _count_in_floats(frozen)
-    frozen.fold_constants()
+    frozen.fold_constants(lambda reader: reader.op in (*LOOPS, *BRANCHES) or "Conv" in reader.op)
     spell_out_spectra(frozen)
-    model, interface = _convert(frozen, opset)
-    write_recurrent_nodes(model)
-    _require_known_ops(model, dialect)
-    frozen.warnings += dict.fromkeys(_cautions(model, dialect))
-    canonicalize(model.graph, interface)
-    if options.quantize:
-        if frozen.oversized:
-            raise RefusedError("--quantize takes at most 1 GiB of weights")
-        model, in_floats = quantized(model, options.quantize, has_int8_lstm=dialect.has_int8_lstm)
-        frozen.notes += [f"its {op} nodes compute in float32, so they gain in size only" for op in in_floats]
-    model.producer_name, model.producer_version = "rnnrewrite", __version__
-    onnx.helper.set_model_props(model, {LAYERS_KEY: layers})
-    _save(model, frozen, path)
+    _write(frozen, path, dialect, options, layers)
     try:
         onnx.checker.check_model(str(path))
         start_session(path)
     except Exception as error:
         raise RefusedError(f"tf2onnx wrote a graph that onnxruntime cannot load: {brief(error)}") from error
+
+
+def _write(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions, layers: str) -> None:
+    model, interface = _convert(frozen, options.opset or DEFAULT_OPSET)
+    store, in_one_file = Store(model), frozen.fits_one_protobuf
+    for value in [value for value in model.graph.input if value.name not in interface]:
+        store.add(model.graph, value.name, frozen.large.pop(Tensor.parse(value.name).node))
+        model.graph.input.remove(value)
+    write_recurrent_nodes(model, store)
+    _require_known_ops(model, dialect)
+    frozen.warnings += dict.fromkeys(_cautions(model, dialect))
+    canonicalize(model.graph, interface)
+    if options.quantize:
+        if not in_one_file:
+            raise RefusedError("--quantize takes at most 1 GiB of weights")
+        store.fill()
+        model, in_floats = quantized(model, options.quantize, has_int8_lstm=dialect.has_int8_lstm)
+        store = Store(model)
+        frozen.notes += [f"its {op} nodes compute in float32, so they gain in size only" for op in in_floats]
+    model.producer_name, model.producer_version = "rnnrewrite", __version__
+    onnx.helper.set_model_props(model, {LAYERS_KEY: layers})
+    store.save(path, in_one_file=in_one_file)
 
 
 def _count_in_floats(frozen: Frozen) -> None:
@@ -106,17 +117,15 @@ def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
     # Two outputs may be one tensor, and each needs a name.
     graph = frozen.module.top
     outputs = {key: Emitter(graph, "output")(op("Identity", Leaf(t))) for key, t in frozen.outputs.items()}
-    inputs = frozen.inputs | {
-        f"weights/{name}": Tensor(name) for name in frozen.oversized if name in graph.nodes
-    }
-    names = {f"{tensor.node}:{tensor.slot}": key for key, tensor in (inputs | outputs).items()}
+    inputs = [*frozen.inputs.values(), *map(Tensor, frozen.large)]
+    names = {_name(tensor): key for key, tensor in (frozen.inputs | outputs).items()}
     try:
         with imported(frozen.module) as live, _failed_nodes() as failed:
             converted = tfonnx.process_tf_graph(
                 live,
                 opset=opset,
-                input_names=list(names)[: len(inputs)],
-                output_names=list(names)[len(inputs) :],
+                input_names=list(map(_name, inputs)),
+                output_names=list(map(_name, outputs.values())),
                 custom_op_handlers=handlers.HANDLERS,
                 initialized_tables={name.encode(): table for name, table in frozen.tables.items()},
             )
@@ -128,6 +137,10 @@ def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
         what = "the graph" if node is None else f"op {node.op} (node {node.name!r})"
         raise RefusedError(f"tf2onnx cannot convert {what}: {brief(error)}") from error
     return model, names
+
+
+def _name(tensor: Tensor) -> str:
+    return f"{tensor.node}:{tensor.slot}"
 
 
 @contextmanager
@@ -161,27 +174,3 @@ def _require_known_ops(model: Any, dialect: Dialect) -> None:
                     f"{dialect.runtime} does not document op {node.op_type} (node {node.name!r}). "
                     "Move that step out of the model, or use --target onnxruntime"
                 )
-
-
-def _save(model: Any, frozen: Frozen, path: Path) -> None:
-    weights = {f"weights/{name}": value for name, value in frozen.oversized.items()}
-    fed = [value for value in model.graph.input if value.name in weights]
-    if fed:
-        # Named by content, so that replacing a model never changes the weights under the old one.
-        digest = hashlib.sha256()
-        for value in fed:
-            digest.update(weights[value.name].data)
-        data = path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data")
-        with data.open("wb") as file:
-            for value in fed:
-                array = weights[value.name]
-                tensor = model.graph.initializer.add(
-                    name=value.name, dims=array.shape, data_type=value.type.tensor_type.elem_type
-                )
-                tensor.data_location = onnx.TensorProto.EXTERNAL
-                place = {"location": data.name, "offset": file.tell(), "length": array.nbytes}
-                for key, setting in place.items():
-                    tensor.external_data.add(key=key, value=str(setting))
-                file.write(array.data)
-                model.graph.input.remove(value)
-    path.write_bytes(model.SerializeToString(deterministic=True))

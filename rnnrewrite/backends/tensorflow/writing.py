@@ -24,6 +24,7 @@ def write_graph_def(frozen: Frozen, path: Path) -> None:
 
 def _with_tables(frozen: Frozen, what: str) -> Module:
     frozen.require_one_protobuf(what)
+    frozen.make_constants(frozen.large)
     module = frozen.module.copy()
     graph = module.top
     emitter = Emitter(graph, "tables")

@@ -8,6 +8,7 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
+from numpy.typing import NDArray
 
 from rnnrewrite.errors import InputError
 
@@ -32,44 +33,54 @@ schema = _load_schema()
 __all__ = ["TfliteFile", "schema"]
 
 _ALIGNMENT = 16
+_ROOM_FOR_GRAPHS = 4 << 20
 _BUILTIN_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 class _Aligned:
-    """The generated code ignores the schema's alignment, without which a runtime cannot map weights."""
+    """Packs a buffer. The generated code copies it twice, and ignores the alignment that mapping it needs."""
 
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
 
     def Pack(self, builder: Any) -> int:
-        if self._buffer.data is not None:
-            builder.Prep(_ALIGNMENT, len(self._buffer.data))
-        return self._buffer.Pack(builder)
+        if (data := self._buffer.data) is None:
+            return self._buffer.Pack(builder)
+        builder.StartVector(1, len(data), _ALIGNMENT)
+        builder.head -= len(data)
+        np.frombuffer(builder.Bytes, np.uint8, len(data), builder.head)[:] = data
+        vector = builder.EndVector()
+        schema.BufferStart(builder)
+        schema.BufferAddData(builder, vector)
+        return schema.BufferEnd(builder)
 
 
 class TfliteFile:
     def __init__(self, content: bytes) -> None:
         self.model = schema.ModelT.InitFromPackedBuf(content)
 
-    def serialize(self) -> bytes:
+    def serialize(self) -> memoryview:
         self._drop_unused_codes()
-        model, builder = copy(self.model), flatbuffers.Builder()
+        # A builder that has to grow doubles in size.
+        weights = sum(len(buffer.data) for buffer in self.model.buffers if buffer.data is not None)
+        model, builder = copy(self.model), flatbuffers.Builder(weights + _ROOM_FOR_GRAPHS)
         model.buffers = [_Aligned(buffer) for buffer in model.buffers]
         builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        return memoryview(builder.Bytes)[builder.Head() :]
 
     def operators(self) -> Iterator[tuple[Any, Any]]:
         """Each with its subgraph."""
         return ((graph, operator) for graph in self.model.subgraphs for operator in graph.operators or ())
 
-    def add_metadata(self, key: str, text: str) -> None:
-        entry, buffer = schema.MetadataT(), schema.BufferT()
-        entry.name, entry.buffer, buffer.data = (
-            key,
-            len(self.model.buffers),
-            np.frombuffer(text.encode(), np.uint8),
-        )
+    def add_buffer(self, array: NDArray[Any]) -> int:
+        buffer = schema.BufferT()
+        buffer.data = array.reshape(-1).view(np.uint8)
         self.model.buffers.append(buffer)
+        return len(self.model.buffers) - 1
+
+    def add_metadata(self, key: str, text: str) -> None:
+        entry = schema.MetadataT()
+        entry.name, entry.buffer = key, self.add_buffer(np.frombuffer(text.encode(), np.uint8))
         self.model.metadata = [*(self.model.metadata or ()), entry]
 
     def metadata(self, key: str) -> str | None:
@@ -112,11 +123,9 @@ class TfliteFile:
         return len(graph.tensors) - 1
 
     def add_integers(self, graph: Any, name: bytes, values: Sequence[int]) -> int:
-        index, buffer = self.add_tensor(graph, name, [len(values)]), schema.BufferT()
-        buffer.data = np.array(values, "<i4").view(np.uint8)
+        index = self.add_tensor(graph, name, [len(values)])
         graph.tensors[index].type = schema.TensorType.INT32
-        graph.tensors[index].buffer = len(self.model.buffers)
-        self.model.buffers.append(buffer)
+        graph.tensors[index].buffer = self.add_buffer(np.array(values, "<i4"))
         return index
 
     def _drop_unused_codes(self) -> None:

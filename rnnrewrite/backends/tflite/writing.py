@@ -10,7 +10,7 @@ import tensorflow as tf
 from rnnrewrite.backends.frozen.precision import widen_to_float32
 from rnnrewrite.backends.frozen.signature import LAYERS_KEY, Frozen
 from rnnrewrite.backends.tensorflow.writing import write_saved_model
-from rnnrewrite.backends.tflite import micro
+from rnnrewrite.backends.tflite import large_weights, micro
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
 from rnnrewrite.backends.tflite.fused_operators import write_fused_lstms
 from rnnrewrite.backends.tflite.lowering import lower_layers
@@ -26,16 +26,19 @@ _LIST_ADVICE = "it cannot turn this list into a tensor; export the model with fi
 def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micro: bool) -> None:
     if for_micro:
         micro.require_fixed_sizes(frozen)
-    frozen.require_one_protobuf("TensorFlow's TFLite converter")
+    frozen.require_one_protobuf("a TFLite file")
     layers = frozen.layers_as_json()
     # The converter quantizes no op that we write out ourselves, and calibrates no loop.
     lower_layers(frozen, may_fuse=not options.quantize, unrolls=bool(options.calibration))
     respell_ops(frozen)
     if for_micro:
         micro.avoid_missing_kernels(frozen)
-    frozen.fold_constants()
+    # The converter quantizes only the weights that it sees.
+    frozen.fold_constants(lambda reader: bool(options.quantize) or large_weights.needs_constant(reader))
     widen_to_float32(frozen)
+    weights = large_weights.make_inputs(frozen)
     file = TfliteFile(_convert(frozen, options))
+    large_weights.make_constants(file, frozen, weights)
     write_fused_lstms(file)
     _require_builtins(file, frozen)
     _require_signature(file, frozen)

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from rnnrewrite.errors import InputError, RefusedError, RnnRewriteError, brief
@@ -46,6 +47,7 @@ def neutral_keras(generation: int) -> Iterator[Any]:
     keras = import_keras(generation)
     import tensorflow as tf
 
+    from rnnrewrite.keras.code.frugal import frugal_assignment
     from rnnrewrite.keras.code.lambda_layers import reading_lambdas
 
     with ExitStack() as stack:
@@ -59,6 +61,7 @@ def neutral_keras(generation: int) -> Iterator[Any]:
             setter(value)
         stack.enter_context(generic_loops(keras))
         stack.enter_context(reading_lambdas(keras, Release.parse(keras.__version__)))
+        stack.enter_context(frugal_assignment(keras))
         stack.enter_context(tf.device("/CPU:0"))
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
@@ -127,3 +130,13 @@ def from_config(keras: Any, config: Config, provided: dict[str, Any], options: R
     with keras.utils.custom_object_scope(provided):
         config = {key: value for key, value in config.items() if key != "compile_config"}
         return keras.saving.deserialize_keras_object(config, provided, safe_mode=not options.trust)
+
+
+def load_model(keras: Any, path: Path, provided: dict[str, Any] | None = None, **options: bool) -> Any:
+    """Has Keras load a file that is named for its kind."""
+    import h5py
+
+    if "tf_keras" in keras.__name__ and path.suffix == ".h5":
+        with h5py.File(path) as file:  # Given the path, it would hold each weight three times to read it.
+            return keras.models.load_model(file, provided, **options)
+    return keras.models.load_model(str(path), provided, **options)

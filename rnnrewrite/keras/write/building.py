@@ -9,7 +9,13 @@ from typing import Any
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
-from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras, permitted_objects
+from rnnrewrite.keras.code.installed import (
+    explained,
+    from_config,
+    load_model,
+    neutral_keras,
+    permitted_objects,
+)
 from rnnrewrite.keras.code.libraries import give_libraries_stand_ins, known_as
 from rnnrewrite.keras.code.needs import all_at_once, missing_code
 from rnnrewrite.keras.code.user_code import given_objects
@@ -24,7 +30,7 @@ from rnnrewrite.patching import patched, pinned
 
 @contextmanager
 def built_model(model: KerasModel, options: ReadOptions) -> Iterator[tuple[Any, Any]]:
-    """Yields Keras and the model with its weights. Trace it within the block."""
+    """Yields Keras and the built model, to be traced within the block. `model` loses its large weights."""
     writer, generation = model.release, model.release.generation
     with neutral_keras(generation) as keras, writers_api(keras, writer), ExitStack() as stack:
         given = given_objects(keras, options)
@@ -40,6 +46,7 @@ def built_model(model: KerasModel, options: ReadOptions) -> Iterator[tuple[Any, 
         if generation == 3 and writer not in writers.WRAPPERS_DROP_MASKS:  # No pass reaches into users' code.
             for layer in (keras.layers.RNN, keras.layers.Bidirectional, keras.layers.TimeDistributed):
                 stack.enter_context(patched(layer, "supports_masking", pinned("supports_masking", True)))
+        model.forget_large_weights()
         yield keras, _build(keras, ready, options)
 
 
@@ -53,8 +60,9 @@ def _build(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
     with TemporaryDirectory() as scratch, explained(keras, "build it"):
         path = Path(scratch, "model.keras" if model.container == "archive" else "model.h5")
         save(model, path, model.container)
+        model.forget_large_weights()
         if model.container == "archive":
-            return keras.models.load_model(str(path), provided, compile=False, safe_mode=not options.trust)
+            return load_model(keras, path, provided, compile=False, safe_mode=not options.trust)
         built = from_config(keras, copy.deepcopy(config), provided, options)
         built.load_weights(str(path))
         return built

@@ -5,7 +5,13 @@ from pathlib import Path
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras.code import subclassed
-from rnnrewrite.keras.code.installed import explained, neutral_keras, permitted_objects, users_objects
+from rnnrewrite.keras.code.installed import (
+    explained,
+    load_model,
+    neutral_keras,
+    permitted_objects,
+    users_objects,
+)
 from rnnrewrite.keras.code.libraries import give_libraries_stand_ins, known_as
 from rnnrewrite.keras.code.needs import readings
 from rnnrewrite.keras.code.stand_ins.of_functions import give_functions_stand_ins
@@ -78,7 +84,7 @@ def _prove_loadable(
         permitted_objects(keras, emit(model.root, model.release.generation, container), options)
         try:
             with explained(keras, "load it"):
-                keras.models.load_model(str(path))
+                load_model(keras, path)
         except RefusedError as error:
             if not training:
                 raise

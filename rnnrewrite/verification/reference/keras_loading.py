@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.code.installed import explained, from_config, neutral_keras
+from rnnrewrite.keras.code.installed import explained, from_config, load_model, neutral_keras
 from rnnrewrite.keras.model import KerasModel, Layer, Release
 from rnnrewrite.keras.nest import Config, objects
 from rnnrewrite.keras.read.archive import open_archive
@@ -59,13 +60,14 @@ def as_written(writer: Release) -> Iterator[Any]:
 
 
 def load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadOptions) -> Any:
-    """Has Keras load the file itself, with no more help than the installed release needs."""
+    """Has Keras load the file itself, with no more help than it needs. `model` loses its large weights."""
     from rnnrewrite.verification.reference.keras_libraries import library_classes
 
     provided = library_classes(keras, model) | provided
     with TemporaryDirectory() as scratch, explained(keras, "load it"):
         if model.shared_reading:
             model = _stored_as_read(model, Path(scratch, "as_read"))
+        model.forget_large_weights()
         config, kind = _spelled_out(model), sniff(model.path)
         if kind == "archive":
             path = _zipped(model.path, config, Path(scratch, "model.keras"))
@@ -73,7 +75,7 @@ def load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadO
             stored = options.weights if kind == "text" and options.weights else model.path
             path = _under_its_suffix(stored, model, Path(scratch))
         if kind == "archive" or (kind == "hdf5" and config == model.source_config):
-            return keras.models.load_model(str(path), provided, compile=False, safe_mode=not options.trust)
+            return load_model(keras, path, provided, compile=False, safe_mode=not options.trust)
         built = from_config(keras, config, provided, options)
         built.load_weights(str(path))
         return built
@@ -94,8 +96,8 @@ def _stored_as_read(model: KerasModel, path: Path) -> KerasModel:
 def _zipped(source: Path, config: Config, path: Path) -> Path:
     with open_archive(source) as members, ZipFile(path, "w") as edited:
         for name, opened in members.items():
-            with opened() as member:
-                edited.writestr(name, json.dumps(config) if name == CONFIG else member.read())
+            with opened() as member, edited.open(name, "w", force_zip64=True) as copied:
+                shutil.copyfileobj(BytesIO(json.dumps(config).encode()) if name == CONFIG else member, copied)
     return path
 
 

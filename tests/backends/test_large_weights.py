@@ -1,0 +1,67 @@
+"""Weights that are kept out of the graph while it is converted. Here even small ones count as large."""
+
+import keras
+import numpy as np
+import onnx
+import pytest
+import tf_keras
+
+import rnnrewrite
+from fixtures.make import randomised
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from tests.support import load
+
+TOKENS = np.int32([[3, 49, 7, 0, 0], [1, 2, 3, 4, 5]])
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    monkeypatch.setattr("rnnrewrite.graph.large._LEAST_BYTES", 200)
+
+
+def saved(k, path):
+    tokens = k.Input([None], dtype="int32", name="tokens")
+    x = k.layers.Embedding(50, 6, mask_zero=True)(tokens)
+    x = k.layers.Dense(9)(k.layers.Bidirectional(k.layers.GRU(5, return_sequences=True))(x))
+    model = randomised(k.Model(tokens, k.layers.Dense(11, name="y")(k.layers.LSTM(7)(x))))
+    model.save(path)
+    return np.asarray(model(TOKENS))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite", ".pb"])
+def test_they_end_up_as_constants_in_one_file(suffix, tmp_path):
+    expected = saved(keras, tmp_path / "in.keras")
+    done = rnnrewrite.convert(tmp_path / "in.keras", tmp_path / f"out{suffix}", verify="require")
+    assert [port.name for port in done.signatures[0].inputs] == ["tokens"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.keras", f"out{suffix}"]
+    if suffix != ".pb":
+        np.testing.assert_allclose(load(done.output)(tokens=TOKENS)["y"], expected, atol=1e-5)
+    if suffix == ".onnx":
+        graph = onnx.load(done.output).graph
+        constants = {tensor.name for tensor in graph.initializer if tensor.raw_data and not tensor.doc_string}
+        layers = [node for node in graph.node if node.op_type in ("GRU", "LSTM")]
+        assert len(layers) == 2 and all(constants.issuperset(node.input[1:4]) for node in layers)
+    if suffix == ".tflite":
+        file = TfliteFile(done.output.read_bytes())
+        kernels = [
+            g.tensors[op.inputs[1]]
+            for g, op in file.operators()
+            if file.builtin_name(op) == "FULLY_CONNECTED"
+        ]
+        assert kernels and all(file.model.buffers[kernel.buffer].data is not None for kernel in kernels)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_they_are_quantized_too(suffix, tmp_path):
+    saved(keras, tmp_path / "in.keras")
+    cost = rnnrewrite.convert(
+        tmp_path / "in.keras", tmp_path / f"out{suffix}", quantize="float16"
+    ).quantization
+    assert 0 < cost.max_error < 0.01
+
+
+@pytest.mark.parametrize(("k", "suffix"), [(keras, ".keras"), (tf_keras, ".h5")], ids=["keras3", "keras2"])
+def test_a_keras_file_keeps_them(k, suffix, tmp_path):
+    expected = saved(k, tmp_path / f"in{suffix}")
+    done = rnnrewrite.convert(tmp_path / f"in{suffix}", tmp_path / f"out{suffix}", verify="require")
+    np.testing.assert_allclose(k.models.load_model(done.output)(TOKENS), expected, atol=1e-5)
