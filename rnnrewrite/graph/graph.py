@@ -227,15 +227,18 @@ class Graph:
             user.op != "Identity" or self.is_used(self.output(user)) for user in self.consumers(tensor)
         )
 
-    def ancestors(self, names: Iterable[str], *, control: bool = True) -> Iterator[Node]:
-        """The named nodes and all that they need, each after its inputs (TensorFlow 1 back edges aside)."""
+    def ancestors(self, names: Iterable[str], *, control: bool = True, short_of: str = "") -> Iterator[Node]:
+        """The named nodes and all that they need, each after its inputs (TensorFlow 1 back edges aside).
+
+        The search ends before any node whose op is `short_of`.
+        """
         seen: set[str] = set()
         pending = [(name, False) for name in reversed(list(names))]
         while pending:
             name, ready = pending.pop()
             if ready:
                 yield self.nodes[name]
-            elif name not in seen and name in self.nodes:
+            elif name not in seen and name in self.nodes and self.nodes[name].op != short_of:
                 seen.add(name)
                 pending.append((name, True))
                 needed = [text for text in self.nodes[name].input if control or not text.startswith("^")]

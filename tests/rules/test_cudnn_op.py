@@ -228,3 +228,13 @@ def test_a_mask_that_cannot_be_recovered_keeps_its_assert_or_is_refused(tmp_path
         run(**{name: bare.feed[name] for name in "xhc"}, mask=np.array(MASKS["left"], bool))
     with pytest.raises(rnnrewrite.RefusedError, match=r"RR303 .*would drop the Assert"):
         rnnrewrite.convert(source, tmp_path / "out.onnx")
+
+
+def test_a_layer_without_a_mask_may_follow_one_with_a_mask(tmp_path):
+    frames = keras.Input([None, 2], name="frames")
+    first = keras.layers.GRU(3, return_sequences=True, zero_output_for_mask=True)
+    unmasked = first(keras.layers.Masking()(frames)) * 2
+    model = randomised(keras.Model(frames, keras.layers.LSTM(4)(unmasked)))
+    result = rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out.onnx", verify="require")
+    x = normal(3, 5, 2) * np.float32(MASKS["left"])[..., None]
+    assert_outputs(load(result.output)(frames=x), model(x))

@@ -81,6 +81,7 @@ def recovered_masks(graph: Graph) -> dict[str, Recovered]:
         if mask in asserted and can_take_mask(graph, node):
             recovered[node.name] = Recovered(mask, asserted[mask])
         else:
-            behind = graph.ancestors([lengths.node], control=False)
+            # Lengths that are the size of some tensor were not counted from a mask.
+            behind = graph.ancestors([lengths.node], control=False, short_of="Shape")
             doubtful |= {graph.source(tensor) for other in behind for tensor in graph.inputs(other)}
     return {name: found for name, found in recovered.items() if found.mask not in doubtful}
