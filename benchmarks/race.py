@@ -6,11 +6,13 @@ python -m benchmarks.race [--plot docs/performance.png]
 import itertools
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import click
 import tensorflow as tf
 import tf2onnx.convert
+from onnxruntime.quantization import quantize_dynamic
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import rnnrewrite
@@ -28,6 +30,9 @@ COLUMNS = {
     "ONNX against OpenVINO": ("onnx", "openvino"),
     "TFLite, fixed sizes": ("fixed tflite", "tensorflow's tflite"),
     "TFLite, dynamic": ("tflite", "tensorflow's tflite"),
+    "ONNX int8": ("onnx int8", "tf2onnx int8"),
+    "ONNX int8 against our float32": ("onnx int8", "onnx"),
+    "TFLite int8": ("fixed tflite int8", "tensorflow's tflite int8"),
 }
 """Ours, and its peer."""
 
@@ -41,6 +46,12 @@ def run_tf2onnx(source, output):
     return output
 
 
+def stock_int8(source):
+    output = source.with_suffix(".int8.onnx")
+    quantize_dynamic(source, output, extra_options={"EnableSubgraph": True})
+    return output
+
+
 def ours(folder, name, **options):
     return rnnrewrite.convert(folder / "gpu", folder / name, verify="off", force=True, **options).output
 
@@ -48,11 +59,14 @@ def ours(folder, name, **options):
 def dynamic_contestants(case, folder):
     workaround = export(case.model(use_cudnn=False), folder / "workaround")
     export(case.model(), folder / "gpu")
+    stock_onnx = cache(lambda: run_tf2onnx(workaround, folder / "workaround.onnx"))
     return {
         "generic loop": lambda: runtimes.tensorflow(workaround),
         "portable": lambda: runtimes.tensorflow(ours(folder, "portable")),
         "cpu": lambda: runtimes.tensorflow(ours(folder, "cpu", target="cpu")),
-        "tf2onnx": lambda: runtimes.onnx(run_tf2onnx(workaround, folder / "workaround.onnx")),
+        "tf2onnx": lambda: runtimes.onnx(stock_onnx()),
+        "tf2onnx int8": lambda: runtimes.onnx(stock_int8(stock_onnx())),
+        "onnx int8": lambda: runtimes.onnx(ours(folder, "ours.int8.onnx", quantize="int8")),
         "onnx": lambda: runtimes.onnx(ours(folder, "ours.onnx")),
         "openvino": lambda: runtimes.openvino(workaround),
         "tflite": lambda: runtimes.tflite(ours(folder, "ours.tflite")),
@@ -60,19 +74,28 @@ def dynamic_contestants(case, folder):
 
 
 def fixed_contestants(case, batch, folder):
-    def tensorflows_own():
+    def tensorflows_own(*optimizations):
         model = case.model(batch, STEPS, use_cudnn=False)
         traced = tf.function(model).get_concrete_function(tf.TensorSpec([batch, STEPS, FEATURES]))
         # The converter fails on the loop's lists unless the variables are frozen first.
         frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
-        path = folder / f"workaround{batch}.tflite"
-        path.write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([frozen]).convert())
+        converter = tf.lite.TFLiteConverter.from_concrete_functions([frozen])
+        converter.optimizations = list(optimizations)
+        path = folder / f"workaround{batch}-{len(optimizations)}.tflite"
+        path.write_bytes(converter.convert())
         return runtimes.tflite(path)
 
-    shapes = {"frames": [batch, STEPS, FEATURES]}
+    def our_own(quantize=None):
+        shapes = {"frames": [batch, STEPS, FEATURES]}
+        return runtimes.tflite(
+            ours(folder, f"ours{batch}-{quantize}.tflite", input_shapes=shapes, quantize=quantize)
+        )
+
     return {
         "tensorflow's tflite": tensorflows_own,
-        "fixed tflite": lambda: runtimes.tflite(ours(folder, f"ours{batch}.tflite", input_shapes=shapes)),
+        "fixed tflite": our_own,
+        "tensorflow's tflite int8": lambda: tensorflows_own(tf.lite.Optimize.DEFAULT),
+        "fixed tflite int8": lambda: our_own("int8"),
     }
 
 

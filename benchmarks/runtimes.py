@@ -52,8 +52,10 @@ def openvino(path):
 def race(contestants, frames, seconds, least_turns=7):
     """Median seconds per call, once the contestants have shown that they agree."""
     answers = {name: run(frames) for name, run in contestants.items()}
+    exact = answers[min(answers, key=lambda name: name.endswith("int8"))]
     for name, answer in answers.items():
-        np.testing.assert_allclose(answer, next(iter(answers.values())), atol=1e-4, err_msg=name)
+        atol = 0.1 if name.endswith("int8") else 1e-4
+        np.testing.assert_allclose(answer, exact, atol=atol, err_msg=name)
     return timing.race(
         {name: partial(run, frames) for name, run in contestants.items()}, seconds, least_turns
     )

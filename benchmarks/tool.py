@@ -3,6 +3,7 @@
 python -m benchmarks.tool [time] [memory] [layers] [steps]
 """
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from fixtures.make import export
 
 CONVERT = [sys.executable, "-m", "rnnrewrite", "convert", "--force"]
 TF2ONNX = [sys.executable, "-m", "tf2onnx.convert", "--saved-model"]
+SUFFIXES = ("", ".onnx", ".tflite", ".keras", ".h5", ".pb")
 
 # A child starts with its parent's peak, so a small process of its own does the measuring.
 PEAK = """
@@ -82,6 +84,15 @@ def measure_memory(folder):
     size = sum(path.stat().st_size for path in (source / "variables").iterdir())
     peak = peak_bytes(*CONVERT, source, "-o", folder / "out", "--verify", "off")
     yield f"{size / 1e9:.1f} GB of variables: peak of {peak / 1e9:.2f} GB"
+    for megabytes in (50, 500):
+        embedded = keras.layers.Embedding(megabytes * 1000, 250)(tokens)
+        model = keras.Model(tokens, keras.layers.LSTM(4)(embedded))
+        model.save(archive := folder / f"{megabytes}.keras")
+        sources = {"a SavedModel": export(model, folder / str(megabytes)), ".keras": archive}
+        for (kind, source), suffix in itertools.product(sources.items(), SUFFIXES):
+            if source is archive or suffix not in (".keras", ".h5"):
+                peak = peak_bytes(*CONVERT, source, "-o", folder / f"out{suffix}", "--verify", "require")
+                yield f"{megabytes} MB, from {kind} to {suffix or 'a SavedModel'}: {peak / 1e9:.2f} GB"
 
 
 def measure_layers(folder):

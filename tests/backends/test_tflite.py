@@ -10,7 +10,8 @@ from keras import layers
 from tensorflow.lite.python import schema_py_generated as schema
 
 import rnnrewrite
-from fixtures.make import randomised
+from fixtures.make import export, randomised
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
 from tests.support import FIXTURES, MASKS, assert_outputs, load, normal, sample, save_function
 from tests.support.tflite import (
     DELEGATES,
@@ -233,3 +234,15 @@ class TestStreaming:
         case, x = Case(self.stack(frames(2), stateful=True), tmp_path), normal(2, 12, 3)
         path = converted(case.source, verify="require")
         assert_outputs(self.in_chunks(path, x, [5, 6]), case.expected(x=x))
+
+
+def test_tensors_are_named_by_layer_and_the_graph_is_small(tmp_path):
+    frames = keras.Input([None, 3], name="frames")
+    encoded = keras.layers.GRU(4, return_sequences=True, name="encoder")(frames)
+    model = randomised(keras.Model(frames, keras.layers.Dense(5, name="head")(encoded)))
+    path = rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out.tflite").output
+    graphs = TfliteFile(path.read_bytes()).model.subgraphs
+    names = [tensor.name.decode() for tensor in graphs[0].tensors]
+    assert {"frames", "y0", "encoder/kernel", "head/kernel"} <= set(names) and len(set(names)) == len(names)
+    assert all(graph.name.startswith(b"encoder/while_") for graph in graphs[1:])
+    assert path.stat().st_size < 30_000

@@ -61,6 +61,7 @@ class TfliteFile:
 
     def serialize(self) -> memoryview:
         self._drop_unused_codes()
+        self._drop_empty_parts()
         # A builder that has to grow doubles in size.
         weights = sum(len(buffer.data) for buffer in self.model.buffers if buffer.data is not None)
         model, builder = copy(self.model), flatbuffers.Builder(weights + _ROOM_FOR_GRAPHS)
@@ -133,3 +134,22 @@ class TfliteFile:
         self.model.operatorCodes = [self.model.operatorCodes[index] for index in used]
         for _, operator in self.operators():
             operator.opcodeIndex = used.index(operator.opcodeIndex)
+
+    def _drop_empty_parts(self) -> None:
+        """The converter gives every tensor a buffer and a table for quantization, with nothing in them."""
+        model = self.model
+        tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+        holders = [*tensors, *(model.metadata or ())]
+        # The schema reserves the first buffer for all that have no data.
+        filled = sorted(
+            {each.buffer for each in holders if model.buffers[each.buffer].data is not None} - {0}
+        )
+        places = {old: new for new, old in enumerate(filled, 1)}
+        model.buffers = [model.buffers[index] for index in (0, *filled)]
+        for holder in holders:
+            holder.buffer = places.get(holder.buffer, 0)
+        for tensor in tensors:
+            if tensor.quantization and all(
+                each is None for each in (tensor.quantization.scale, tensor.quantization.min)
+            ):
+                tensor.quantization = None

@@ -35,7 +35,7 @@ def make_constants(file: TfliteFile, frozen: Frozen, weights: LargeArrays) -> No
     for entry in [entry for entry in signature.inputs or () if entry.name.decode() in weights]:
         tensor = graph.tensors[entry.tensorIndex]
         tensor.buffer = file.add_buffer(weights[entry.name.decode()])
-        tensor.name = frozen.inputs.pop(entry.name.decode()).node.encode()
+        del frozen.inputs[entry.name.decode()]
         graph.inputs = [index for index in graph.inputs if index != entry.tensorIndex]
         signature.inputs.remove(entry)
 

@@ -17,9 +17,9 @@ from rnnrewrite.recurrence import Recurrence, Result
 from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
 from rnnrewrite.recurrence.lower.step import held, projected_inputs, step
 
-_BLOCKS_PER_LOOP = 6
-_MOST_LOOPS = 6
-"""The outermost takes any number of blocks, of up to 7,776 steps each."""
+_BLOCKS_PER_LOOP = 16
+_MOST_LOOPS = 4
+"""The outermost takes any number of blocks, of up to 4,096 steps each."""
 
 _Block: TypeAlias = tuple[Expr, list[Expr]]
 """The outputs of some steps, as [steps * batch, width], and the states after them."""

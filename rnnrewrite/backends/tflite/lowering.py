@@ -15,9 +15,12 @@ from rnnrewrite.recurrence import Recurrence
 from rnnrewrite.recurrence.marker import markers
 
 
-def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool) -> None:
+def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool) -> dict[str, str]:
+    """Returns the layers, by the names of their markers."""
+    layers = {}
     for graph, node, recurrence in markers(frozen.module):
         _read_last_step_from_state(graph, node, recurrence)
+        layers[node.name] = recurrence.layer
     frozen.commit()
     sizes = infer_through_markers(frozen.module.copy())  # Those recorded predate --input-shape.
     for graph, node, recurrence in markers(frozen.module):
@@ -29,6 +32,7 @@ def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool) -> None:
         )
         replace(graph, node, dict(enumerate(result.tensors)))
     frozen.commit()
+    return layers
 
 
 def _readers(graph: Graph, tensor: Tensor) -> Iterator[Node]:

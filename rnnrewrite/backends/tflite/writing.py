@@ -14,6 +14,7 @@ from rnnrewrite.backends.tflite import large_weights, micro
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
 from rnnrewrite.backends.tflite.fused_operators import write_fused_lstms
 from rnnrewrite.backends.tflite.lowering import lower_layers
+from rnnrewrite.backends.tflite.naming import name_tensors
 from rnnrewrite.backends.tflite.respelling import respell_ops
 from rnnrewrite.errors import RefusedError, brief
 from rnnrewrite.native_log import without_native_log
@@ -29,7 +30,7 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     frozen.require_one_protobuf("a TFLite file")
     layers = frozen.layers_as_json()
     # The converter quantizes no op that we write out ourselves, and calibrates no loop.
-    lower_layers(frozen, may_fuse=not options.quantize, unrolls=bool(options.calibration))
+    recurrent = lower_layers(frozen, may_fuse=not options.quantize, unrolls=bool(options.calibration))
     respell_ops(frozen)
     if for_micro:
         micro.avoid_missing_kernels(frozen)
@@ -45,6 +46,7 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     file.model.description = f"rnnrewrite {__version__}"
     file.add_metadata(LAYERS_KEY, layers)
     methods = micro.fit_file(file, frozen) if for_micro else []
+    name_tensors(file, recurrent)
     path.write_bytes(file.serialize())
     if for_micro:
         for side, numbers in zip(("inputs", "outputs"), micro.numbering(file)):
