@@ -1,3 +1,5 @@
+import math
+
 import keras
 import numpy as np
 import onnx
@@ -207,3 +209,9 @@ def test_bfloat16_computes_in_float32(tmp_path):
     model = randomised(keras.Model(frames, keras.ops.cast(y, "float32")))
     rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out.onnx", verify="require")
     assert_outputs(load(tmp_path / "out.onnx")(frames=x), model(x), atol=3e-2)
+
+
+def test_erfc_which_gelu_is_made_of(tmp_path):
+    source, x = save_function(tmp_path / "in", tf.math.erfc, x=[None]), normal(9, scale=2)
+    got = load(rnnrewrite.convert(source, tmp_path / "out.onnx").output)(x=x)
+    assert_outputs(got, np.float32([math.erfc(value) for value in x]))

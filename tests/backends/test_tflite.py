@@ -246,3 +246,17 @@ def test_tensors_are_named_by_layer_and_the_graph_is_small(tmp_path):
     assert {"frames", "y0", "encoder/kernel", "head/kernel"} <= set(names) and len(set(names)) == len(names)
     assert all(graph.name.startswith(b"encoder/while_") for graph in graphs[1:])
     assert path.stat().st_size < 30_000
+
+
+def test_a_slice_may_add_axes_to_a_tensor_of_unknown_sizes(tmp_path):
+    keys = [
+        np.s_[:, :, None],
+        np.s_[None],
+        np.s_[..., None, None],
+        np.s_[None, 1, ..., None, 1:],
+        np.s_[-1, None, ::2],
+    ]
+    source = save_function(tmp_path / "in", lambda x: [x[key] for key in keys], x=[None, None, 3])
+    x = normal(2, 5, 3)
+    got = load(rnnrewrite.convert(source, tmp_path / "out.tflite", verify="off").output)(x=x)
+    assert_outputs(got, [x[key] for key in keys])

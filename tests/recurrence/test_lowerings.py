@@ -46,7 +46,7 @@ def cells(draw):
     return Cell(kind, UNITS, candidate=curve, **options.get(kind, {}))
 
 
-def operands_of(cell, steps):
+def operands_of(cell, steps=5):
     widths = cell.state_widths
     shapes = {"inputs": (steps, 3, 2), "kernel": (2, cell.width), "recurrent_kernel": (widths[0], cell.width)}
     shapes |= {"bias": (cell.width,)} | {name: (3, width) for name, width in zip("hc", widths)}

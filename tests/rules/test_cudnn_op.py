@@ -14,6 +14,12 @@ from tests.support import FIXTURES, MASKS, assert_outputs, load, normal, ops_of,
 from tests.support.cudnn import UNITS, BareOp
 
 
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """Short inputs then reach both loops, and a gradient is quick to trace."""
+    monkeypatch.setattr("rnnrewrite.backends.tensorflow.blocks.BLOCK", 2)
+
+
 def converted(source, output, **options):
     result = rnnrewrite.convert(source, output, verify="require", **options)
     assert not [op for op in ops_of(output) if op.startswith("Cudnn")]

@@ -91,12 +91,22 @@ def _floored(graph: Any, node: Any, *_: Any) -> None:
         )
 
 
+def _erfc(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx lacks it, and TensorFlow's GELU is made of it."""
+    from tf2onnx import utils
+
+    one = np.ones((), utils.map_onnx_to_numpy_type(graph.get_dtype(node.output[0])))
+    operands = graph.make_const(utils.make_name("one"), one), graph.make_node("Erf", list(node.input))
+    _become(graph, node, "Sub", [each.output[0] for each in operands])
+
+
 def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
     if describe(node.get_attr_str("token")) is None:
         raise ValueError("it calls Python")
 
 
 HANDLERS: dict[str, tuple[Any, list[Any]]] = {
+    "Erfc": (_erfc, []),
     "Fill": (_fill, []),
     "FloorDiv": (_floored, []),
     "FloorMod": (_floored, []),

@@ -1,12 +1,16 @@
 """The ops that TensorFlow's TFLite converter translates wrongly, or fails on."""
 
+from collections.abc import Iterable
+
 from rnnrewrite.backends.frozen.lists import lists_to_tensors
 from rnnrewrite.backends.frozen.signature import Frozen
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import replace
-from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.expr import Expr, Leaf, expr, op
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.values import INT32, INT64, Node, attribute
+
+_SLICE_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 
 
 def respell_ops(frozen: Frozen) -> None:
@@ -17,6 +21,7 @@ def respell_ops(frozen: Frozen) -> None:
         "Softplus": _softplus,
         "Softsign": _softsign,
         "Squeeze": _squeeze,
+        "StridedSlice": _new_axes,
     }
     for graph, node in list(frozen.module.find(*respellings)):
         respellings[node.op](graph, node)
@@ -56,6 +61,30 @@ def _squeeze(graph: Graph, node: Node) -> None:
     axes = node.attr["squeeze_dims"].list.i if "squeeze_dims" in node.attr else []
     if len(axes) == 1 and graph.producer(operand, "Transpose") is not None:
         replace(graph, node, {0: op("GatherV2", Leaf(operand), 0, axes[0])})
+
+
+def _new_axes(graph: Graph, node: Node) -> None:
+    """Adds the axes of `x[:, None]` after the slice. The converter reshapes, which takes known sizes."""
+    operand, *bounds = graph.inputs(node)
+    masks = {kind: attribute(node, f"{kind}_mask", 0) for kind in _SLICE_MASKS}
+    (count,) = graph.shape(bounds[0]) or (None,)
+    if not masks["new_axis"] or count is None or None not in (graph.shape(operand) or [None]):
+        return
+
+    def marked(kind: str, entries: Iterable[int]) -> list[int]:
+        return [at for at in entries if masks[kind] >> at & 1]
+
+    new, value = marked("new_axis", range(count)), expr(Leaf(operand))
+    if old := [at for at in range(count) if at not in new]:
+        kept = {f"{kind}_mask": sum(1 << old.index(at) for at in marked(kind, old)) for kind in masks}
+        value = op("StridedSlice", value, *(op("GatherV2", Leaf(each), old, 0) for each in bounds), **kept)
+    # An axis that follows an ellipsis is counted from the end.
+    axes = [at for at in range(count) if at in new or not marked("shrink_axis", [at])]
+    (ellipsis,) = marked("ellipsis", old) or [count]
+    places = [axes.index(at) for at in new if at < ellipsis]
+    for place in places + [axes.index(at) - len(axes) for at in reversed(new) if at > ellipsis]:
+        value = ops.expand(value, place)
+    replace(graph, node, {0: value})
 
 
 def _ragged_to_dense(graph: Graph, node: Node) -> None:
