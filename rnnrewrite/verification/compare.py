@@ -12,7 +12,7 @@ from rnnrewrite.options import VerifyOptions
 from rnnrewrite.results import Verification
 from rnnrewrite.runner import Arrays, CannotRun, InputSpec, Runner
 from rnnrewrite.verification.inputs.sample_file import SampleFile
-from rnnrewrite.verification.inputs.scenarios import LARGE_VALUES
+from rnnrewrite.verification.inputs.scenarios import LARGE_VALUES, LONG
 from rnnrewrite.verification.reference import Reference
 from rnnrewrite.verification.reference.stand_ins import GUARD_MESSAGE
 from rnnrewrite.verification.sensitivity import Sensitivity
@@ -21,6 +21,7 @@ from rnnrewrite.verification.trial import Call, Trial
 
 _TRIVIAL = ("one step", "an empty mask")
 """In these no state is carried."""
+_WINDOWED = ("Conv", "DepthwiseConv", "MaxPool", "AvgPool")
 _CHAOTIC = 100
 """Where rounding alone moves an output by this many tolerances, agreement means nothing."""
 _MOST_DISTURBED = 32
@@ -160,6 +161,19 @@ class _Judge:
         except _LeftOut:
             self._parted = self._pair.source.snapshot is not None
             raise
+        except MismatchError:
+            if not self._is_shorter_than_a_window(call):
+                raise
+            self._parted = self._pair.source.snapshot is not None
+            raise _LeftOut("it is shorter than a window, so the source answers with no number") from None
+
+    def _is_shorter_than_a_window(self, call: Call) -> bool:
+        """TensorFlow then goes on with no steps, where other runtimes fail or take a partial window."""
+        if call.scenario is None or call.name in (LARGE_VALUES, LONG):
+            return False
+        floats = (value for value in call.outputs.values() if value.dtype.kind == "f")
+        has_windows = any(op.startswith(_WINDOWED) for op in self._pair.source.ops or ())
+        return has_windows and any(not np.isfinite(value).any() for value in floats)
 
     def _answer(self, call: Call) -> Arrays:
         try:

@@ -211,7 +211,8 @@ def test_bfloat16_computes_in_float32(tmp_path):
     assert_outputs(load(tmp_path / "out.onnx")(frames=x), model(x), atol=3e-2)
 
 
-def test_erfc_which_gelu_is_made_of(tmp_path):
-    source, x = save_function(tmp_path / "in", tf.math.erfc, x=[None]), normal(9, scale=2)
+@pytest.mark.parametrize("name", ["erfc", "expm1"])
+def test_the_functions_that_gelu_and_celu_are_made_of(name, tmp_path):
+    source, x = save_function(tmp_path / "in", getattr(tf.math, name), x=[None]), normal(9, scale=2)
     got = load(rnnrewrite.convert(source, tmp_path / "out.onnx").output)(x=x)
-    assert_outputs(got, np.float32([math.erfc(value) for value in x]))
+    assert_outputs(got, np.float32([getattr(math, name)(value) for value in x]))

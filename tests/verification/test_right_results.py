@@ -124,3 +124,14 @@ def test_an_empty_batch_gives_empty_answers(tmp_path):
     # In another process, since the fault was a crash.
     printed = subprocess.check_output([sys.executable, "-c", _EMPTY_BATCH, *files], cwd=ROOT, text=True)
     assert printed.splitlines() == ["[(0, 5, 4), (0, 3), (0, 5, 4)]"] * 2
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_an_input_that_is_shorter_than_a_window_is_left_out(suffix, tmp_path):
+    layers = keras.layers
+    body = [layers.GRU(4, return_sequences=True), layers.Conv1D(3, 2), layers.GlobalMaxPooling1D()]
+    randomised(keras.Sequential([keras.Input((None, 2)), *body])).save(tmp_path / "in.keras")
+    done = convert(tmp_path / "in.keras", tmp_path / f"out{suffix}", verify="require")
+    assert [entry.partition(",")[0] for entry in done.verification.left_out] == [
+        "one step: it is shorter than a window"
+    ]

@@ -91,13 +91,21 @@ def _floored(graph: Any, node: Any, *_: Any) -> None:
         )
 
 
-def _erfc(graph: Any, node: Any, *_: Any) -> None:
-    """tf2onnx lacks it, and TensorFlow's GELU is made of it."""
+def _one(graph: Any, like: Any) -> str:
     from tf2onnx import utils
 
-    one = np.ones((), utils.map_onnx_to_numpy_type(graph.get_dtype(node.output[0])))
-    operands = graph.make_const(utils.make_name("one"), one), graph.make_node("Erf", list(node.input))
-    _become(graph, node, "Sub", [each.output[0] for each in operands])
+    value = np.ones((), utils.map_onnx_to_numpy_type(graph.get_dtype(like.output[0])))
+    return graph.make_const(utils.make_name("one"), value).output[0]
+
+
+def _erfc(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx lacks it, and TensorFlow's GELU is made of it."""
+    _become(graph, node, "Sub", [_one(graph, node), graph.make_node("Erf", list(node.input)).output[0]])
+
+
+def _expm1(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx lacks it, and Keras's CELU is made of it."""
+    _become(graph, node, "Sub", [graph.make_node("Exp", list(node.input)).output[0], _one(graph, node)])
 
 
 def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
@@ -107,6 +115,7 @@ def _keep_marker(_graph: Any, node: Any, *_: Any) -> None:
 
 HANDLERS: dict[str, tuple[Any, list[Any]]] = {
     "Erfc": (_erfc, []),
+    "Expm1": (_expm1, []),
     "Fill": (_fill, []),
     "FloorDiv": (_floored, []),
     "FloorMod": (_floored, []),

@@ -1,6 +1,8 @@
 """Runs a TFLite file on the LiteRT interpreter."""
 
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +18,13 @@ def open_tflite(path: Path) -> Runner:
         raise CannotRun(
             "the LiteRT interpreter is not installed; install rnnrewrite's tflite extra"
         ) from None
+
+    @cache
+    def signature() -> Any:
+        return Interpreter(model_content=path.read_bytes()).get_signature_runner()
+
     try:
-        signature = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+        signature()
     except Exception as error:
         raise InputError(f"{path}: LiteRT cannot load it: {brief(error)}") from error
     specs = {
@@ -25,13 +32,17 @@ def open_tflite(path: Path) -> Runner:
             np.dtype(object if details["dtype"] is np.bytes_ else details["dtype"]),
             tuple(None if size < 0 else int(size) for size in details["shape_signature"]),
         )
-        for name, details in signature.get_input_details().items()
+        for name, details in signature().get_input_details().items()
     }
 
     def run(feed: Arrays) -> Arrays:
         inputs = {name: value.astype("S") if value.dtype == object else value for name, value in feed.items()}
         with without_native_log():
-            outputs = signature(**inputs)
+            try:
+                outputs = signature()(**inputs)
+            except Exception:
+                signature.cache_clear()  # After one failure, an interpreter fails on every input.
+                raise
         return {name: outputs[name] for name in sorted(outputs)}
 
     return Runner(specs, run)
