@@ -18,6 +18,8 @@ from rnnrewrite import progress
 from rnnrewrite.errors import InternalError, RnnRewriteError
 
 _SECONDS_TO_UNWIND = 5
+_OBJECTS_PER_COLLECTION = 20_000
+"""With Python's default, importing TensorFlow sets off one full collection after another."""
 
 
 def serve(folder: str) -> None:
@@ -27,6 +29,7 @@ def serve(folder: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     calls: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_listen, args=(requests, calls, folder), daemon=True).start()
 

@@ -135,3 +135,18 @@ def test_an_input_that_is_shorter_than_a_window_is_left_out(suffix, tmp_path):
     assert [entry.partition(",")[0] for entry in done.verification.left_out] == [
         "one step: it is shorter than a window"
     ]
+
+
+def test_a_length_beyond_the_input_of_block_lstm_is_rejected_and_aborts_nothing(tmp_path):
+    def encode(x, lengths):
+        blank, unused = tf.zeros([tf.shape(x)[1], 3]), tf.zeros(3)
+        return tf.raw_ops.BlockLSTM(
+            seq_len_max=tf.cast(tf.reduce_max(lengths), tf.int64), x=x, cs_prev=blank, h_prev=blank,
+            w=normal(5, 12), wci=unused, wcf=unused, wco=unused, b=normal(12, seed=1),
+        )[6]  # fmt: skip
+
+    source = save_function(
+        tmp_path / "in", encode, x=[None, None, 2], lengths=tf.TensorSpec([None], tf.int32)
+    )
+    done = convert(source, tmp_path / "out.onnx", verify="require")
+    assert any("a length is outside" in entry for entry in done.verification.left_out)

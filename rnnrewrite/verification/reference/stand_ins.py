@@ -17,7 +17,7 @@ from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import messages
 from rnnrewrite.graph.trace import Value, origins
-from rnnrewrite.graph.values import BOOL, Node, attribute, numpy_type
+from rnnrewrite.graph.values import BOOL, INT64, Node, attribute, numpy_type
 from rnnrewrite.options import GateOrder
 from rnnrewrite.runner import CannotRun
 from rnnrewrite.verification.reference import Probe, nchw
@@ -58,6 +58,8 @@ class StandIns:
                 on_a_mask = any(mask.node in _behind(graph, node) for mask in masks.values())
                 if on_a_mask and _is_guard(graph, node):
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
+            for kernel in graph.find("BlockLSTM", "BlockLSTMV2"):
+                self._check_length(graph, kernel)
             for loop in graph.find(*LOOPS) if mends_masks else ():
                 self._fit_masks(graph, loop)
         self.probes = {key: [self._probe(site) for site in found] for key, found in sites.items()}
@@ -129,6 +131,11 @@ class StandIns:
             return None
         return self._call(function, inputs, [dtype for *_, dtype in output_types(node)])
 
+    def _check_length(self, graph: Graph, kernel: Node) -> None:
+        """Makes an error of a length beyond the input, on which the kernel would abort the process."""
+        (length,) = self._call(_within, graph.inputs(kernel)[:2], [INT64])
+        graph.set_inputs(kernel, [emitter_at(graph, kernel)(op("Identity", length)), *kernel.input[1:]])
+
     def _fit_masks(self, graph: Graph, loop: Node) -> None:
         lists = [graph.producer(tensor, "TensorListFromTensor") for tensor in graph.inputs(loop)]
         masks = [node for node in lists if node is not None and attribute(node, "element_dtype") == BOOL]
@@ -165,6 +172,12 @@ def _recur(
             raise ValueError("a length is outside the input")
         steps = np.arange(x.shape[axis]) < steps[:, None]
     return cudnn.run(x, h, c, params, steps)[: 3 if cudnn.rnn_mode == "lstm" else 2]
+
+
+def _within(length: Array, sequence: Array) -> Array:
+    if not 0 <= length <= len(sequence):
+        raise ValueError("a length is outside the input")
+    return length
 
 
 def _reverse(axis: int, x: Array, mask: Array) -> Array:
