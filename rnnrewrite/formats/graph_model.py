@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError
 from rnnrewrite.formats.detect import Source
+from rnnrewrite.graph.large import LargeArrays
 from rnnrewrite.graph.lint import Malformed, lint_module
 from rnnrewrite.graph.module import CALLS, Module, Signature
 from rnnrewrite.graph.protos import serialize
@@ -23,6 +24,8 @@ class GraphModel:
     modules: list[Module]
     checkpoint: Path | None = None
     """The prefix of the files that hold the variables."""
+    constants: LargeArrays = field(default_factory=dict)
+    """A frozen graph's large constants, by the variable that reading put in the place of each."""
     keras_metadata: KerasMetadata | None = None
     warnings: list[str] = field(default_factory=list)
     """What reading had to change, to make an inference graph of a training graph."""

@@ -93,6 +93,7 @@ def open_session(model: GraphModel, module: Module, *, any_device: bool = False)
         session = tf.compat.v1.Session(graph=graph, config=config)
     saver = module.meta_graph.saver_def
     assets = {name: str(path) for name, path in asset_files(model, module).items()}
+    _fill_constants(session, model, module)
     try:
         if model.checkpoint is not None and saver.restore_op_name:
             with literal_path(model.checkpoint) as prefix:
@@ -104,6 +105,19 @@ def open_session(model: GraphModel, module: Module, *, any_device: bool = False)
             f"{model.source.path}: its variables or assets cannot be read: {brief(error)}"
         ) from error
     return session
+
+
+def _fill_constants(session: Any, model: GraphModel, module: Module) -> None:
+    import tensorflow as tf
+
+    fills, feeds = [], {}
+    with session.graph.as_default() as graph:
+        for name, array in model.constants.items():
+            if name in module.top.nodes:
+                handle, slot = graph.get_tensor_by_name(f"{name}:0"), tf.compat.v1.placeholder(array.dtype)
+                fills.append(tf.raw_ops.AssignVariableOp(resource=handle, value=slot))
+                feeds[slot] = array
+    session.run(fills, feeds)
 
 
 def _fill_shadowed_variables(session: Any, model: GraphModel, module: Module) -> None:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from rnnrewrite.errors import InputError, RefusedError
 from rnnrewrite.files import read_message
-from rnnrewrite.formats import tf1_dropout, tf1_endpoints, tf1_shapes, tf1_training
+from rnnrewrite.formats import tf1_constants, tf1_dropout, tf1_endpoints, tf1_shapes, tf1_training
 from rnnrewrite.formats.checkpoint import checkpoint_keys
 from rnnrewrite.formats.detect import Container, Source
 from rnnrewrite.formats.graph_model import DEFAULT_SIGNATURE, GraphModel, checked
 from rnnrewrite.graph.emit import dtype_of
 from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.large import LargeArrays
 from rnnrewrite.graph.module import Module
 from rnnrewrite.graph.protos import messages, serialize
 from rnnrewrite.graph.variables import VARIABLES
@@ -20,17 +21,19 @@ _TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
 
 def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
     """Without `must_run`, ambiguous outputs are all taken, and no TensorFlow is imported."""
-    path, prefix, keys = source.path, None, set[str]()
+    path, model, keys = source.path, GraphModel(source, []), set[str]()
     if source.container is Container.CHECKPOINT:
         meta_graph = read_message(path, messages.MetaGraphDef, "a meta graph")
-        prefix = path.with_suffix("")
-        keys = checkpoint_keys(prefix)
+        model.checkpoint = path.with_suffix("")
+        keys = checkpoint_keys(model.checkpoint)
     else:
         what = "a model: neither a SavedModel, a Keras file, a frozen graph nor a checkpoint"
-        meta_graph = messages.MetaGraphDef(graph_def=read_message(path, messages.GraphDef, what))
+        graph_def = read_message(path, messages.GraphDef, what)
+        model.constants = tf1_constants.as_variables(graph_def)
+        meta_graph = messages.MetaGraphDef(graph_def=graph_def)
     module = checked(Module(meta_graph), path)
     fillers = [node.name for node in module.top.nodes.values() if node.op.startswith(_TABLE_FILLERS)]
-    if prefix is None and fillers:
+    if model.checkpoint is None and fillers:
         meta_graph.collection_def["table_initializer"].node_list.value.extend(fillers)
     tf1_shapes.settle_ranks(module.top)
     tf1_dropout.fix_fed_rates(module.top, kept={name.partition(":")[0] for name in options.inputs})
@@ -38,9 +41,9 @@ def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
         tf1_endpoints.add_signature(module, options, must_run=must_run)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    model = GraphModel(source, [], prefix)
     module = tf1_training.for_inference(module, keys, model.warnings, prune=True)
-    if prefix is None and (variables := module.top.find(*VARIABLES)):
+    variables = [node for node in module.top.find(*VARIABLES) if node.name not in model.constants]
+    if model.checkpoint is None and variables:
         raise InputError(
             f"{path}: not frozen: variable {variables[0].name!r} has no value; give its checkpoint"
         )
@@ -48,8 +51,8 @@ def read(source: Source, options: ReadOptions, *, must_run: bool) -> GraphModel:
     return model
 
 
-def write_frozen(module: Module, path: Path) -> None:
-    """A frozen graph has no signature, so its nodes take the signature's names."""
+def write_frozen(module: Module, large: LargeArrays, path: Path) -> None:
+    """Writes a frozen graph. It has no signature, so its nodes take the signature's names."""
     graph, signature = module.top, module.signatures[DEFAULT_SIGNATURE]
     for key, tensor in [*signature.inputs.items(), *signature.outputs.items()]:
         if tensor == Tensor.parse(key) or graph.source(tensor) == Tensor.parse(key):
@@ -67,4 +70,11 @@ def write_frozen(module: Module, path: Path) -> None:
             alias.input[0] = str(graph.current(tensor))
             alias.attr["T"].type = dtype_of(graph, graph.current(tensor))
             graph.add(alias)
-    path.write_bytes(serialize(module.graph_def))
+    nodes = module.graph_def.node
+    for position in reversed([at for at, node in enumerate(nodes) if node.name in large]):
+        del nodes[position]
+    with path.open("wb") as file:
+        # Messages that follow each other read as one.
+        for name, array in large.items():
+            file.writelines(tf1_constants.serialized(name, array))
+        file.write(serialize(module.graph_def))

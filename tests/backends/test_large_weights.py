@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import rnnrewrite
 from fixtures.make import randomised
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
-from tests.support import load
+from tests.support import load, normal
 
 TOKENS = np.int32([[3, 49, 7, 0, 0], [1, 2, 3, 4, 5]])
 
@@ -28,14 +29,20 @@ def saved(k, path):
     return np.asarray(model(TOKENS))
 
 
+def run_frozen(path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(path.read_bytes()), name="")
+        return session.run("y:0", {"tokens:0": TOKENS})
+
+
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite", ".pb"])
 def test_they_end_up_as_constants_in_one_file(suffix, tmp_path):
     expected = saved(keras, tmp_path / "in.keras")
     done = rnnrewrite.convert(tmp_path / "in.keras", tmp_path / f"out{suffix}", verify="require")
     assert [port.name for port in done.signatures[0].inputs] == ["tokens"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.keras", f"out{suffix}"]
-    if suffix != ".pb":
-        np.testing.assert_allclose(load(done.output)(tokens=TOKENS)["y"], expected, atol=1e-5)
+    run = run_frozen if suffix == ".pb" else lambda path: load(path)(tokens=TOKENS)["y"]
+    np.testing.assert_allclose(run(done.output), expected, atol=1e-5)
     if suffix == ".onnx":
         graph = onnx.load(done.output).graph
         constants = {tensor.name for tensor in graph.initializer if tensor.raw_data and not tensor.doc_string}
@@ -49,6 +56,22 @@ def test_they_end_up_as_constants_in_one_file(suffix, tmp_path):
             if file.builtin_name(op) == "FULLY_CONNECTED"
         ]
         assert kernels and all(file.model.buffers[kernel.buffer].data is not None for kernel in kernels)
+
+
+@pytest.mark.parametrize("suffix", ["", ".onnx", ".tflite"])
+def test_a_frozen_graph_gives_them_up(suffix, tmp_path):
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        tokens = tf.compat.v1.placeholder(tf.int32, [None, None], "tokens")
+        kernel, output = tf.constant(normal(9, 7)), tf.constant(normal(7, 11))
+        steps = tf.transpose(tf.gather(normal(50, 2), tokens), [1, 0, 2])
+        start = tf.zeros([tf.shape(tokens)[0], 7])
+        states = tf.scan(lambda h, x: tf.tanh(tf.concat([x, h], 1) @ kernel), steps, start)
+        expected = session.run(tf.matmul(states[-1], output, name="y"), {tokens: TOKENS})
+    (tmp_path / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    done = rnnrewrite.convert(tmp_path / "in.pb", tmp_path / f"out{suffix}", outputs=["y"], verify="require")
+    np.testing.assert_allclose(load(done.output)(tokens=TOKENS)["y"], expected, atol=1e-5)
+    assert (done.output / "variables").is_dir() == (suffix == "")
+    assert rnnrewrite.inspect(tmp_path / "in.pb").weight_bytes == 4 * (9 * 7 + 7 * 11 + 50 * 2)
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".tflite"])

@@ -111,12 +111,13 @@ class Frozen:
         """Folds, and makes a constant of each large array that has a reader which `needs_constant`."""
         simplify(self.module, fold=True, large=self.large)
         self.commit()
-        top = self.module.top
-        needed = [name for name in self.large if any(map(needs_constant, top.readers(Tensor(name))))]
-        if needed and self.fits_one_protobuf:
+        if (needed := self.large_read_by(needs_constant)) and self.fits_one_protobuf:
             self.make_constants(needed)
             simplify(self.module, fold=True)  # Constants are passed into the functions that read them.
             self.commit()
+
+    def large_read_by(self, test: Callable[[Node], bool]) -> list[str]:
+        return [name for name in self.large if any(map(test, self.module.top.readers(Tensor(name))))]
 
     def make_constants(self, names: Iterable[str]) -> None:
         graph = self.module.top

@@ -43,6 +43,7 @@ def bind_variables(frozen: Frozen, saved: dict[str, NDArray[Any]], roots: list[s
             current[name] = frozen.inputs[states[name].input]
     for name in (name for name in saved if name not in states):
         graph.overwrite(graph.nodes[name], node_for(name, saved[name], frozen.large))
+        graph.inferred_shapes.pop(Tensor(name), None)  # A handle is a scalar.
 
     for node in schedule:
         for position, (name, *_) in enumerate(graph.inputs(node)):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rnnrewrite.backends.frozen.signature import Frozen
+from rnnrewrite.backends.tensorflow import variables
 from rnnrewrite.formats import saved_model, tf1
 from rnnrewrite.graph.emit import Emitter
 from rnnrewrite.graph.expr import Constant, Leaf, op
@@ -12,19 +13,20 @@ from rnnrewrite.graph.protos import messages
 
 
 def write_saved_model(frozen: Frozen, folder: Path) -> None:
-    module = _with_tables(frozen, "a SavedModel without variables")
+    frozen.require_one_protobuf("a SavedModel of one frozen signature")
+    frozen.make_constants(frozen.large_read_by(variables.needs_constant))
+    module = variables.with_variables(_with_tables(frozen), frozen.large, folder)
     module.meta_graph.meta_info_def.tags[:] = ["serve"]
     module.meta_graph.ClearField("object_graph_def")
     saved_model.write_graphs([module], folder)
 
 
 def write_graph_def(frozen: Frozen, path: Path) -> None:
-    tf1.write_frozen(_with_tables(frozen, "a frozen graph"), path)
+    frozen.require_one_protobuf("a frozen graph")
+    tf1.write_frozen(_with_tables(frozen), frozen.large, path)
 
 
-def _with_tables(frozen: Frozen, what: str) -> Module:
-    frozen.require_one_protobuf(what)
-    frozen.make_constants(frozen.large)
+def _with_tables(frozen: Frozen) -> Module:
     module = frozen.module.copy()
     graph = module.top
     emitter = Emitter(graph, "tables")
