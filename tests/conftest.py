@@ -1,3 +1,4 @@
+import gc
 import os
 
 # oneDNN would run the channels-first ops that other CPUs refuse.
@@ -10,6 +11,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # What TensorFlow and Keras built on import is never garbage, and scanning it takes a tenth of the run.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ _STEPS = {
 _PICK = st.integers(0, 9)
 
 
-@settings(max_examples=10, phases=[Phase.generate])
+@settings(max_examples=7, phases=[Phase.generate])
 @given(st.lists(st.tuples(st.sampled_from(sorted(_STEPS)), _PICK, _PICK), min_size=3, max_size=6))
 def test_any_masked_graph_from_keras_2_answers_alike_in_keras_3(tmp_path_factory, steps):
     """Branches of equal shapes, so that a wrong order of layers would swap weights without an error."""

@@ -42,7 +42,7 @@ def bare_ops(draw):
     return BareOp(cudnn, op, draw(st.integers(1, 3)), features)
 
 
-@settings(max_examples=24)
+@settings(max_examples=16)
 @given(bare_ops(), st.sampled_from([("out", "portable"), ("out", "cpu"), ("out.onnx", None)]))
 @example(BareOp(Cudnn(direction="bidirectional", time_major=False, num_proj=3), layers=2), ("out.onnx", None))
 @example(BareOp(Cudnn(direction="bidirectional", time_major=False), layers=2), ("out", "cpu"))

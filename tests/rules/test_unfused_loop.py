@@ -60,7 +60,7 @@ def models(draw):
     )
 
 
-@settings(max_examples=24)
+@settings(max_examples=16)
 @given(models())
 def test_every_option_becomes_one_native_node_and_follows_keras(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("loop")

@@ -25,7 +25,9 @@ class BareOp:
         cudnn, rows = self.cudnn, self.layers * self.cudnn.directions
         size = sum(np.prod(shape) for _, shape in cudnn.stored(self.layers, UNITS, self.features))
         dtype = tf.as_dtype(self.dtype).as_numpy_dtype
-        self.params = normal(size + self.spare, scale=0.4).astype(dtype)
+        # Nothing bounds a ReLU, so larger weights make its state explode on a long sequence.
+        scale = 0.2 if self.cudnn.rnn_mode == "rnn_relu" else 0.4
+        self.params = normal(size + self.spare, scale=scale).astype(dtype)
         shapes = {
             "x": (STEPS, BATCH, self.features),
             "h": (rows, BATCH, cudnn.num_proj or UNITS),
