@@ -74,7 +74,7 @@ def test_a_frozen_graph_gives_them_up(suffix, tmp_path):
     assert rnnrewrite.inspect(tmp_path / "in.pb").weight_bytes == 4 * (9 * 7 + 7 * 11 + 50 * 2)
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+@pytest.mark.parametrize("suffix", [".onnx", pytest.param(".tflite", marks=pytest.mark.thorough)])
 def test_they_are_quantized_too(suffix, tmp_path):
     saved(keras, tmp_path / "in.keras")
     cost = rnnrewrite.convert(

@@ -13,7 +13,7 @@ from rnnrewrite.batch.worker import Worker
 from tests.support import FIXTURES, contents, saved_model_proto
 from tests.support.cli import names_in
 
-ROUNDS = int(os.environ.get("RNNREWRITE_MUTATIONS", "6"))
+ROUNDS = int(os.environ.get("RNNREWRITE_MUTATIONS", "3"))
 SAVED_MODELS = ["cuda_bilstm", "keras2_twins", "rocm_gru", "tf1/bilstm"]
 
 

@@ -51,7 +51,9 @@ def test_stock_keras_computes_what_the_writer_did_even_after_saving_again(source
     assert rnnrewrite.check(output).findings == ()
 
 
-@pytest.mark.parametrize("name", ["cudnn-2.2.4.h5", "stack-3.7.0.keras"])
+@pytest.mark.parametrize(
+    "name", ["cudnn-2.2.4.h5", pytest.param("stack-3.7.0.keras", marks=pytest.mark.thorough)]
+)
 def test_the_traced_model_answers_alike_and_trains(name, tmp_path):
     model = rewritten(FIXTURES / name)
     trace(model, tmp_path, ReadOptions())

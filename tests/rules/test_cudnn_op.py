@@ -165,7 +165,8 @@ def masked():
 
 
 @pytest.mark.parametrize(
-    ("output", "target"), [("out", "portable"), ("out", "cpu"), ("out.onnx", "tensorrt")]
+    ("output", "target"),
+    [("out", "portable"), pytest.param("out", "cpu", marks=pytest.mark.thorough), ("out.onnx", "tensorrt")],
 )
 def test_keras_3_takes_any_mask_of_any_length_once_converted(masked, output, target, tmp_path):
     _, run = converted(export(masked, tmp_path / "in"), tmp_path / output, target=target)
@@ -179,7 +180,10 @@ def test_keras_3_takes_any_mask_of_any_length_once_converted(masked, output, tar
     assert_outputs(run(frames=x, mask=np.hstack([holes, ~holes])), masked([x, holes]))
 
 
-@pytest.mark.parametrize(("target", "sliced"), [("portable", False), ("cpu", False), ("cpu", True)])
+@pytest.mark.parametrize(
+    ("target", "sliced"),
+    [("portable", False), pytest.param("cpu", False, marks=pytest.mark.thorough), ("cpu", True)],
+)
 def test_gradients_equal_those_of_keras(masked, target, sliced, tmp_path, monkeypatch):
     if sliced:
         monkeypatch.setattr("rnnrewrite.backends.tensorflow.cpu._SMALL_BATCH", 6)

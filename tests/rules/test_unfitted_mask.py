@@ -16,7 +16,10 @@ def codes(source, target="portable"):
 
 
 @pytest.mark.parametrize("output", ["out", "out.onnx"])
-@pytest.mark.parametrize(("library", "cell"), [(tf_keras, "LSTM"), (tf_keras, "SimpleRNN"), (keras, "GRU")])
+@pytest.mark.parametrize(
+    ("library", "cell"),
+    [pytest.param(tf_keras, "LSTM", marks=pytest.mark.thorough), (tf_keras, "SimpleRNN"), (keras, "GRU")],
+)
 def test_missing_steps_count_as_masked_and_extra_ones_are_cut(library, cell, output, tmp_path):
     layers = [
         getattr(library.layers, cell)(3, return_sequences=True),

@@ -14,7 +14,9 @@ from tests.support import MASKS, assert_outputs, load, normal, ops_of, save_func
 
 X = normal(3, 5, 2)
 NATIVE = ["tanh", "hard_sigmoid", "relu", "sigmoid", "linear", "elu", "softsign", "leaky_relu"]
-both_keras = pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras 3", "keras 2"])
+both_keras = pytest.mark.parametrize(
+    "library", [keras, pytest.param(tf_keras, marks=pytest.mark.thorough)], ids=["keras 3", "keras 2"]
+)
 
 
 def inputs_of(library, steps=None):

@@ -19,7 +19,7 @@ def wide_model(cell, dtype="float32"):
     return randomised(keras.Model([frames, mask], outputs), scale=0.05), feed
 
 
-@pytest.mark.parametrize("cell", ["LSTM", "GRU"])
+@pytest.mark.parametrize("cell", [pytest.param("LSTM", marks=pytest.mark.thorough), "GRU"])
 def test_the_loop_runs_compiles_and_converts_again(cell, tmp_path):
     model, feed = wide_model(cell)
     inputs = list(feed.values())

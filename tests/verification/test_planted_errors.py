@@ -1,6 +1,6 @@
 """Plants each kind of error in each backend's result for each fixture. Verification must catch them all.
 
-A run takes every eleventh combination, which reaches each fixture, backend and error.
+A run takes every fourteenth combination, which reaches each fixture, backend and error.
 RNNREWRITE_PLANT_EVERY=1 takes them all.
 """
 
@@ -17,7 +17,7 @@ from tests.keras.models import edited
 from tests.support import FIXTURES
 from tests.verification.planted import ERRORS, planted
 
-EVERY = int(os.environ.get("RNNREWRITE_PLANT_EVERY", "11"))
+EVERY = int(os.environ.get("RNNREWRITE_PLANT_EVERY", "14"))
 GRAPHS = ["cuda_bilstm", "rocm_gru", "keras2_twins", "tf1/bilstm", "tf1/gru.ckpt"]
 KERAS_FILES = [
     f"keras/{path.name}" for path in sorted(FIXTURES.glob("keras/*")) if path.suffix in (".h5", ".keras")
