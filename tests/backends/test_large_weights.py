@@ -10,6 +10,7 @@ import tf_keras
 import rnnrewrite
 from fixtures.make import randomised
 from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from rnnrewrite.keras.code.installed import load_model
 from tests.support import load, normal
 
 TOKENS = np.int32([[3, 49, 7, 0, 0], [1, 2, 3, 4, 5]])
@@ -88,3 +89,21 @@ def test_a_keras_file_keeps_them(k, suffix, tmp_path):
     expected = saved(k, tmp_path / f"in{suffix}")
     done = rnnrewrite.convert(tmp_path / f"in{suffix}", tmp_path / f"out{suffix}", verify="require")
     np.testing.assert_allclose(k.models.load_model(done.output)(TOKENS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("k", "suffix"), [(keras, ".keras"), (tf_keras, ".h5")], ids=["keras3", "keras2"])
+def test_loading_draws_no_first_values_for_them_and_keeps_their_initializers(
+    k, suffix, tmp_path, monkeypatch
+):
+    model = k.Sequential([k.Input([3]), k.layers.Embedding(50, 5), k.layers.Dense(2, name="small")])
+    model.save(str(path := tmp_path / f"model{suffix}"))
+    drawn = []
+    for initializer in (k.initializers.RandomUniform, k.initializers.GlorotUniform):
+        monkeypatch.setattr(
+            initializer, "__call__", lambda _, shape, **__: drawn.append(tuple(shape)) or tf.ones(shape)
+        )
+    loaded = load_model(k, path)
+    assert drawn == [(5, 2)]
+    assert isinstance(loaded.layers[0].embeddings_initializer, k.initializers.RandomUniform)
+    for got, expected in zip(loaded.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_array_equal(got, expected)

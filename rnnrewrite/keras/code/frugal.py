@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,28 @@ def frugal_assignment(keras: Any) -> Iterator[None]:
         return assign(self, value, *args, **kwargs)
 
     with patched(variable, "assign", assign_shared):
+        yield
+
+
+@contextmanager
+def frugal_loading(keras: Any) -> Iterator[None]:
+    """Spares the memory of first values and of the archive, in a block that loads every weight."""
+    add_weight = keras.layers.Layer.add_weight
+
+    def add_blank_weight(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Random values take three times their memory to draw. Only Keras's own layers surely store them.
+        is_random = hasattr(kwargs.get("initializer"), "seed")
+        is_stock = type(self) in (keras.layers.Embedding, keras.layers.Dense)
+        if is_random and is_stock and is_large(np.broadcast_to(np.float32(0), kwargs["shape"])):
+            kwargs["initializer"] = "zeros"
+        return add_weight(self, *args, **kwargs)
+
+    with patched(keras.layers.Layer, "add_weight", add_blank_weight), ExitStack() as stack:
+        if keras.__name__ == "keras":
+            from keras.src.saving import saving_lib
+
+            # It would keep the archive's bytes in memory beside the weights.
+            stack.enter_context(patched(saving_lib, "is_memory_sufficient", lambda _: False))
         yield
 
 

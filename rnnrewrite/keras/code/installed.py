@@ -132,11 +132,26 @@ def from_config(keras: Any, config: Config, provided: dict[str, Any], options: R
         return keras.saving.deserialize_keras_object(config, provided, safe_mode=not options.trust)
 
 
+def load_apart(
+    keras: Any, config: Config, weights: Path, provided: dict[str, Any], options: ReadOptions
+) -> Any:
+    """Has Keras build a model from a config, and fill it from a file of weights."""
+    from rnnrewrite.keras.code.frugal import frugal_loading
+
+    with frugal_loading(keras):
+        built = from_config(keras, config, provided, options)
+        built.load_weights(str(weights))
+        return built
+
+
 def load_model(keras: Any, path: Path, provided: dict[str, Any] | None = None, **options: bool) -> Any:
     """Has Keras load a file that is named for its kind."""
     import h5py
 
-    if "tf_keras" in keras.__name__ and path.suffix == ".h5":
-        with h5py.File(path) as file:  # Given the path, it would hold each weight three times to read it.
-            return keras.models.load_model(file, provided, **options)
-    return keras.models.load_model(str(path), provided, **options)
+    from rnnrewrite.keras.code.frugal import frugal_loading
+
+    with frugal_loading(keras):
+        if "tf_keras" in keras.__name__ and path.suffix == ".h5":
+            with h5py.File(path) as file:  # Given the path, it would hold each weight three times to read it.
+                return keras.models.load_model(file, provided, **options)
+        return keras.models.load_model(str(path), provided, **options)

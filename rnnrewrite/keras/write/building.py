@@ -11,7 +11,7 @@ from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import writers
 from rnnrewrite.keras.code.installed import (
     explained,
-    from_config,
+    load_apart,
     load_model,
     neutral_keras,
     permitted_objects,
@@ -63,9 +63,7 @@ def _build(keras: Any, model: KerasModel, options: ReadOptions) -> Any:
         model.forget_large_weights()
         if model.container == "archive":
             return load_model(keras, path, provided, compile=False, safe_mode=not options.trust)
-        built = from_config(keras, copy.deepcopy(config), provided, options)
-        built.load_weights(str(path))
-        return built
+        return load_apart(keras, copy.deepcopy(config), path, provided, options)
 
 
 def serving_function(built: Any, model: KerasModel) -> Any:

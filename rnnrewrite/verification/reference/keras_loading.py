@@ -16,7 +16,7 @@ import numpy as np
 
 from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras import catalog
-from rnnrewrite.keras.code.installed import explained, from_config, load_model, neutral_keras
+from rnnrewrite.keras.code.installed import explained, load_apart, load_model, neutral_keras
 from rnnrewrite.keras.model import KerasModel, Layer, Release
 from rnnrewrite.keras.nest import Config, objects
 from rnnrewrite.keras.read.archive import open_archive
@@ -76,9 +76,7 @@ def load(keras: Any, model: KerasModel, provided: dict[str, Any], options: ReadO
             path = _under_its_suffix(stored, model, Path(scratch))
         if kind == "archive" or (kind == "hdf5" and config == model.source_config):
             return load_model(keras, path, provided, compile=False, safe_mode=not options.trust)
-        built = from_config(keras, config, provided, options)
-        built.load_weights(str(path))
-        return built
+        return load_apart(keras, config, path, provided, options)
 
 
 def _stored_as_read(model: KerasModel, path: Path) -> KerasModel:
