@@ -43,7 +43,9 @@ def test_a_stateful_layers_states_become_inputs_and_outputs(library, host, tmp_p
 
 
 @HOSTS
-@pytest.mark.parametrize(("output", "steps"), [("out", None), ("out.onnx", 9)])
+@pytest.mark.parametrize(
+    ("output", "steps"), [pytest.param("out", None, marks=pytest.mark.thorough), ("out.onnx", 9)]
+)
 def test_feeding_chunks_equals_feeding_the_whole(library, host, output, steps, tmp_path):
     model, x = stack(library, steps=steps), normal(3, 9, 3)
     source = export(model, tmp_path / "in", host)

@@ -164,6 +164,7 @@ def test_a_bias_that_its_writer_added_along_the_width_is_refused(release, width,
     assert (obstacle is not None) == refused
 
 
+@pytest.mark.thorough
 def test_load_model_brings_neither_cudnn_nor_channels_first_back_from_a_saved_model(tmp_path):
     layers = tf_keras.layers
     body = [

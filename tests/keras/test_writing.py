@@ -167,6 +167,7 @@ def test_the_hosts_settings_change_nothing(tmp_path):
     assert (tmp_path / "here.keras").read_bytes() == (tmp_path / "there.keras").read_bytes()
 
 
+@pytest.mark.thorough
 def test_time_distributed_over_any_length_is_unwrapped_or_warned_of(tmp_path):
     layers = tf_keras.layers
     body = [

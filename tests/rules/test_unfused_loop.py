@@ -74,6 +74,7 @@ def test_every_option_becomes_one_native_node_and_follows_keras(tmp_path_factory
 
 @settings(max_examples=6)
 @given(models())
+@pytest.mark.thorough
 def test_every_option_follows_keras_on_the_cpu_target(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("loop")
     result = rnnrewrite.convert(
@@ -84,6 +85,7 @@ def test_every_option_follows_keras_on_the_cpu_target(tmp_path_factory, model):
 
 
 @pytest.mark.parametrize("activation", NATIVE)
+@pytest.mark.thorough
 def test_each_activation_of_onnx_is_native_in_each_cell(activation, tmp_path):
     frames, mask = inputs_of(keras)
     cells = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)

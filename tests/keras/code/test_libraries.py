@@ -12,7 +12,10 @@ from tests.keras.code.support import FIXTURES, as_onnx
 from tests.keras.models import answers, assert_same, converted, edited, recorded, stock
 
 
-@pytest.mark.parametrize("name", ["contrib_crf", "addons_crf", "mdn", "attention", "highway"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("contrib_crf", marks=pytest.mark.thorough), "addons_crf", "mdn", "attention", "highway"],
+)
 def test_a_layer_answers_as_its_library_did(name, tmp_path):
     inputs, expected = recorded(source := FIXTURES / f"{name}.h5")
     assert not missing_code(read(source))
