@@ -1,5 +1,8 @@
 """Weights that are kept out of the graph while it is converted. Here even small ones count as large."""
 
+from unittest.mock import patch
+from zipfile import ZipFile
+
 import keras
 import numpy as np
 import onnx
@@ -107,3 +110,10 @@ def test_loading_draws_no_first_values_for_them_and_keeps_their_initializers(
     assert isinstance(loaded.layers[0].embeddings_initializer, k.initializers.RandomUniform)
     for got, expected in zip(loaded.get_weights(), model.get_weights(), strict=True):
         np.testing.assert_array_equal(got, expected)
+
+
+def test_keras_3_reads_an_archives_weights_from_disk(tmp_path):
+    keras.Sequential([keras.Input([3]), keras.layers.Dense(2)]).save(tmp_path / "model.keras")
+    with patch.object(ZipFile, "extract", autospec=True, side_effect=ZipFile.extract) as extract:
+        load_model(keras, tmp_path / "model.keras")
+    assert extract.called, "Keras no longer asks saving_lib.is_memory_sufficient, which frugal.py patches"
