@@ -127,3 +127,16 @@ def test_check_foretells_that_an_op_which_is_inexact_on_openvino_is_refused(tmp_
     assert [finding.code for finding in rnnrewrite.check(source, target="openvino").findings] == ["RR501"]
     with pytest.raises(rnnrewrite.RefusedError, match="TopKV2"):
         rnnrewrite.convert(source, tmp_path / "out.onnx", target="openvino", verify="off")
+
+
+def test_slices_of_two_open_axes_compile(tmp_path):
+    def differences(x):
+        return (x[1:, :, None] - x[:-1, :, None]) * tf.range(7.0)
+
+    source, path, x = (
+        save_function(tmp_path / "in", differences, x=[None, None]),
+        tmp_path / "out.onnx",
+        normal(4, 3),
+    )
+    rnnrewrite.convert(source, path, target="openvino", verify="off")
+    np.testing.assert_allclose(runner_of(path, "openvino")({"x": x})["y0"], differences(x), atol=1e-6)

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rnnrewrite.backends.onnx.canonical import all_graphs, in_order
 
+_TO_THE_END = 10**9
 _MOST_SETTINGS = 8
 """A constant with more entries is no list of axes or bounds."""
 
@@ -31,6 +32,8 @@ class _Shortener:
         equal: dict[str, str] = {}
         for node in in_order(self.graph):
             node.input[:] = [equal.get(name, name) for name in node.input]
+            if node.op_type == "Slice":
+                self._open_the_ends(node)
             if operand := self._passed_on(node):
                 # The graph's outputs and the graphs within it still read the node by its name.
                 equal[node.output[0]] = operand
@@ -38,9 +41,29 @@ class _Shortener:
             elif node.op_type == "Squeeze":
                 self._gather_one_size(node)
 
+    def _open_the_ends(self, cut: Any) -> None:
+        """Leaves out the axes that a Slice takes whole, and has the others that run to the end say so.
+
+        tf2onnx ends them at a large int32. OpenVINO takes that for a bound of the size, and overflows on two.
+        """
+        starts, ends, axes, steps = (self._setting(cut, position) for position in (1, 2, 3, 4))
+        if None in (starts, ends, axes) or (steps is None and len(cut.input) > 4) or max(ends) < _TO_THE_END:
+            return
+        ends = [np.iinfo(np.int64).max if end >= _TO_THE_END else end for end in ends]
+        parts = [
+            (start, end, axis, step)
+            for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes))
+            if start != 0 or end < _TO_THE_END or step != 1
+        ]
+        del cut.input[1:]
+        for role, values in zip(("starts", "ends", "axes", "steps"), zip(*parts)):
+            name = f"{cut.output[0]}/{role}"
+            self.graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), name))
+            cut.input.append(name)
+
     def _passed_on(self, node: Any) -> str | None:
         """Returns the value that a node gives back unchanged, if it does."""
-        if node.op_type == "Concat" and len(node.input) == 1:
+        if node.op_type in ("Concat", "Slice") and len(node.input) == 1:
             return str(node.input[0])
         if node.op_type == "Sub" and self._setting(node, 1) == 0:
             return str(node.input[0])
