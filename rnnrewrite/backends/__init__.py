@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from rnnrewrite.frozen.ops.site import Runtime
+from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.frozen.signature import Frozen
-from rnnrewrite.graph.values import Node
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.options import ExportOptions, Format, Precision, ReadOptions
 from rnnrewrite.recurrence import Cell, Lifted, Recurrence, Result
@@ -45,8 +44,13 @@ class Backend(ABC):
         """The TensorFlow ops that the table lets through, and of which its runtime has no exact form."""
         return frozenset()
 
-    def lacks(self, node: Node) -> bool:
-        return node.op in self.lacking_ops
+    def lacks(self, site: Site) -> str | None:
+        """Names what its runtime lacks for a node that the table lets through. Imports no TensorFlow."""
+        return site.node.op if site.node.op in self.lacking_ops else None
+
+    def needs_fixed_sizes(self, site: Site) -> bool:
+        """Whether its runtime takes the node only if the sizes of the inputs are fixed."""
+        return False
 
     def refusal(self, dtype: int) -> str | None:
         """Says why its runtimes cannot run a recurrent layer of this type in any form."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rnnrewrite.errors import InputError, RefusedError
+from rnnrewrite.frozen.masks import size_masks_by_steps
 from rnnrewrite.frozen.noise import draw_without_seed_variables
 from rnnrewrite.frozen.signature import Frozen
 from rnnrewrite.frozen.weights import bind_variables
@@ -62,6 +63,7 @@ def freeze(model: GraphModel, module: Module, key: str, *, trust: bool) -> Froze
     draw_without_seed_variables(frozen.module)
     bind_variables(frozen, values, [*(tensor.node for tensor in outputs.values()), *updates])
     frozen.commit()
+    size_masks_by_steps(frozen)
     if unfed := frozen.unfed_placeholders():
         raise RefusedError(
             f"signature {key!r} reads {min(unfed)!r}, an asset or a placeholder that it does not list"
@@ -111,6 +113,7 @@ def fix_input_shapes(frozen: Frozen, shapes: Mapping[str, Shape]) -> None:
         node = graph.nodes[frozen.inputs[name].node]
         write_shape(node.attr["shape"].shape, shape)
         set_shapes(node, [shape])
+        graph.inferred_shapes.pop(frozen.inputs[name], None)
     if shapes and frozen.time_axis is not None:
         # The recorded shapes may hold the old number of steps.
         for node in graph.nodes.values():

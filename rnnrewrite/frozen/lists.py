@@ -133,6 +133,18 @@ def lists_to_tensors(frozen: Frozen, write_row: RowWriter, kept: Collection[tupl
     frozen.commit()
 
 
+def lists_of_open_sizes(frozen: Frozen) -> set[tuple[str, str]]:
+    """Names the lists that are written to, and whose items' sizes the graph does not show."""
+    lists = (
+        _List(graph, node, node.attr["element_dtype"].type) for graph, node in frozen.module.find(*_SOURCES)
+    )
+    return {
+        (each.graph.name, each.source.name)
+        for each in lists
+        if each.follow() and _is_changed(each) and ((shape := each.item_shape()) is None or None in shape)
+    }
+
+
 def _is_changed(each: _List) -> bool:
     return each.source.op == "TensorListReserve" or any(node.op in _CHANGES for _, node, _ in each.uses)
 

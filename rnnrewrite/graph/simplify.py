@@ -1,14 +1,14 @@
 """Tidies a graph without state for a format without control edges: merges equal nodes and folds constants."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnrewrite.graph import walk
-from rnnrewrite.graph.emit import replace
+from rnnrewrite.graph.emit import dtype_of, replace
 from rnnrewrite.graph.expr import Constant, Expr, Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.large import LargeArrays, is_large, node_for
@@ -17,7 +17,7 @@ from rnnrewrite.graph.module import BRANCHES, LOOPS, Module, first_passed, funct
 from rnnrewrite.graph.ports import op_definition, output_types
 from rnnrewrite.graph.protos import copy, serialize
 from rnnrewrite.graph.trace import body_of, is_invariant
-from rnnrewrite.graph.values import Node, numpy_type
+from rnnrewrite.graph.values import INT32, INT64, Node, numpy_type
 
 
 def simplify(module: Module, *, fold: bool, large: LargeArrays | None = None) -> None:
@@ -130,13 +130,28 @@ def _pass_constants(graph: Graph, node: Node, inner: Graph) -> None:
     needs_weights = any(each.find("PyFuncStateless", "Conv2D", "Conv3D") for each in _functions_within(inner))
     # A branch that is never taken may hold shapes that do not fit, which constants would bring to light.
     is_open_choice = node.op in BRANCHES and graph.producer(graph.inputs(node)[0], "Const") is None
+    _copy_in(graph, node, inner, lambda each: needs_weights or (is_open_choice and graph.shape(each) == ()))
+
+
+def pass_sizes_into_functions(module: Module) -> None:
+    """Copies the constants that may be sizes or axes into the loops and branches that are handed them."""
+    for graph, node in list(module.find(*LOOPS, *BRANCHES)):
+        sizes = [
+            each
+            for each in graph.inputs(node)
+            if dtype_of(graph, each) in (INT32, INT64) and len(graph.shape(each) or ()) <= 1
+        ]
+        for name in module.callees_of(node):
+            _copy_in(graph, node, module.functions[name], sizes.__contains__)
+
+
+def _copy_in(graph: Graph, node: Node, inner: Graph, is_wanted: Callable[[Tensor], bool]) -> None:
     passed = graph.inputs(node)[first_passed(node) :]
     for name, position in inner.arguments.items():
         constant = graph.producer(passed[position], "Const")
-        is_wanted = needs_weights or (is_open_choice and graph.shape(passed[position]) == ())
         if (
             constant is not None
-            and is_wanted
+            and is_wanted(passed[position])
             and (node.op in BRANCHES or is_invariant(body_of(graph, node), position))
         ):
             own = copy(constant)

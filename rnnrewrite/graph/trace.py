@@ -90,10 +90,17 @@ def upstream(value: Value, through: Container[str] | None = None) -> Iterator[Va
 
 
 class InputTracer:
-    """Finds the model's inputs that a value depends on, visiting each node once over all questions."""
+    """Finds the model's inputs that a value depends on, visiting each node once over all questions.
 
-    def __init__(self, is_input: Callable[[Node], bool] = lambda node: node.op == "Placeholder") -> None:
-        self._is_input = is_input
+    The search ends at the ops that it is to stop `short_of`.
+    """
+
+    def __init__(
+        self,
+        is_input: Callable[[Node], bool] = lambda node: node.op == "Placeholder",
+        short_of: Container[str] = (),
+    ) -> None:
+        self._is_input, self._short_of = is_input, short_of
         self._behind: dict[Graph, dict[str, frozenset[str]]] = {}
 
     def inputs_behind(self, value: Value) -> frozenset[str]:
@@ -109,5 +116,6 @@ class InputTracer:
         }
         for node in graph.ancestors(graph.nodes, control=False):
             own = frozenset({node.name} if self._is_input(node) else ())
-            behind[node.name] = own.union(*(behind.get(tensor.node, ()) for tensor in graph.inputs(node)))
+            operands = [] if node.op in self._short_of else graph.inputs(node)
+            behind[node.name] = own.union(*(behind.get(tensor.node, ()) for tensor in operands))
         return behind

@@ -31,6 +31,7 @@ def check_model(
         target,
         read.gate_order,
         moves_text=export.tokenizer is not None,
+        fixes_sizes=bool(export.input_shapes),
         supplied_code=declared_names(read.custom_objects),
         trust=read.trust,
     )

@@ -93,6 +93,7 @@ def _frozen(model: GraphModel, request: Request, journal: Journal) -> tuple[Froz
         request.read.gate_order,
         defer_lowering=True,
         expose_state=request.export.expose_state,
+        fixes_sizes=bool(request.export.input_shapes),
         moves_text=request.export.tokenizer is not None,
     )
     rewrite([module], settings, journal)

@@ -145,10 +145,14 @@ def tensor_fields(operands: Mapping[str, Expr]) -> dict[str, Any]:
     }
 
 
+FITS_MASK = "_rnnrewrite_fits_mask"
+"""An attribute of the Slice with which `fit_mask` ends."""
+
+
 def fit_mask(mask: Expr, steps: Expr, *other_sizes: ops.Size) -> Expr:
     """Cuts a time-major mask to `steps`, or extends it with masked steps."""
     extended = ops.concat([mask, ops.full([steps, *other_sizes], False, BOOL)], 0)
-    return ops.part(extended, 0, 0, steps, rank=1 + len(other_sizes))
+    return ops.part(extended, 0, 0, steps, rank=1 + len(other_sizes), **{FITS_MASK: True})
 
 
 @dataclass(frozen=True)

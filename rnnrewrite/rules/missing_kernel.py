@@ -5,7 +5,7 @@ from rnnrewrite.frozen.ops.admitted import lacks_type
 from rnnrewrite.frozen.ops.complex_numbers import is_complex
 from rnnrewrite.frozen.ops.expansions import operand_type
 from rnnrewrite.frozen.ops.foretelling import lacking_nodes
-from rnnrewrite.frozen.ops.site import Runtime
+from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
@@ -29,6 +29,7 @@ _TOKENIZES = (
     "UnicodeEncode",
 )
 _TOKENIZER = "pass --tokenizer tokenizer.json, which moves the text front end out of the model"
+_FIX_SIZES = "name its axes, or pass --input-shape"
 _CUT = "cut it off with --inputs or --outputs, or write a SavedModel"
 
 
@@ -39,7 +40,9 @@ class MissingKernel(Rule[Module | KerasModel]):
     ONNX and TFLite cover arithmetic, and rnnrewrite spells out the ops that one of them lacks, such as those
     on complex numbers. That leaves most ops on strings, the decoders of audio and images, CTC's beam search,
     and a few on matrices, such as `Svd`. TFLite lacks float64 too. `tensorrt`, `openvino` and `litert-micro`
-    lack more: all ops on strings, and some others, such as `Unique`.
+    lack more: all ops on strings, and some others, such as `Unique`. `litert-micro` also lacks int64, and
+    any tensor whose size depends on values. `tensorrt` must know how many items a loop collects, and
+    `openvino` the rank of every tensor.
 
     ## Fix
     `convert` refuses such a model, unless it is told what to leave out. `--tokenizer` moves a text front end
@@ -71,10 +74,22 @@ class MissingKernel(Rule[Module | KerasModel]):
         has_vocabulary = any(node.op == "LookupTableFindV2" for _, node in nodes)
         if backend.runtime is None or (settings.moves_text and has_vocabulary):
             return
-        for graph, node in lacking_nodes(module, backend.runtime, backend.lacks):
+
+        def needs_sizes(site: Site) -> bool:
+            return not settings.fixes_sizes and backend.needs_fixed_sizes(site)
+
+        for site in lacking_nodes(
+            module, backend.runtime, lambda site: backend.lacks(site) or needs_sizes(site)
+        ):
+            node, layer = site.node, layer_of(site.graph, site.node)
+            if needs_sizes(site):
+                yield self._uses(
+                    node.op, layer, _FIX_SIZES, settings, f"{node.op} with no axes, on open sizes"
+                )
+                continue
             is_text = has_vocabulary and node.op in (*_TOKENIZES, "LookupTableFindV2")
-            remedy, operands = _TOKENIZER if is_text else _CUT, _on(node, backend.runtime)
-            yield self._uses(node.op, layer_of(graph, node), remedy, settings, operands)
+            what = _with_type(node, backend.runtime) or backend.lacks(site)
+            yield self._uses(node.op, layer, _TOKENIZER if is_text else _CUT, settings, what)
 
     def _in_layers(self, model: KerasModel, settings: Settings) -> Iterator[Fault]:
         backend = settings.target.backend
@@ -91,19 +106,19 @@ class MissingKernel(Rule[Module | KerasModel]):
                     remedy = f"cut it off with {flags}, or write a SavedModel" if flags else _CUT
                     yield self._uses(op, member.name, remedy, settings)
 
-    def _uses(self, op: str, layer: str, remedy: str, settings: Settings, operands: str = "") -> Fault:
+    def _uses(self, op: str, layer: str, remedy: str, settings: Settings, what: str | None = None) -> Fault:
         error = naming_op(self.error_for(settings.target), op, in_place_of="...")
-        return Fault(layer, f"uses {op}{operands}", remedy, error=error, op=op)
+        return Fault(layer, f"uses {what or op}", remedy, error=error, op=op)
 
 
-def _on(node: Node, runtime: Runtime) -> str:
-    """Names the type of a node's operands, if that is what the runtime lacks."""
+def _with_type(node: Node, runtime: Runtime) -> str | None:
+    """Names a node's op with the type of its operands, if that type is what the runtime lacks."""
     if is_complex(node):
-        return " on complex numbers"
+        return f"{node.op} on complex numbers"
     dtype = operand_type(node)
     if dtype and lacks_type(node, runtime):
-        return " on strings" if dtype == STRING else f" on {numpy_type(dtype)}"
-    return ""
+        return f"{node.op} on {'strings' if dtype == STRING else numpy_type(dtype)}"
+    return None
 
 
 def _float64_layer(graph: Graph, node: Node) -> str | None:

@@ -25,6 +25,8 @@ class Settings:
     """Lift every loop that can be lifted, whatever the target."""
     moves_text: bool = False
     """The text front end will become a tokenizer."""
+    fixes_sizes: bool = False
+    """The user gives the sizes of inputs."""
     supplied_code: Container[str] = ()
     """The names that the user's code defines."""
     trust: bool = False

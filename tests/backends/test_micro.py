@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from tflite_micro.python.tflite_micro.runtime import Interpreter
 
 from fixtures.make import export, randomised
@@ -58,6 +59,93 @@ def test_a_convolution_turns_no_infinity_into_a_number(tmp_path):
     x[0, 0, 0] = np.inf
     (scores,) = runner_of(path, "litert-micro")({"frames": x}).values()
     assert (np.isfinite(scores) == np.isfinite(model(x))).all()
+
+
+def on_micro(function, folder, fixed, **specs):
+    """Converts a function of open sizes at the `fixed` ones. Returns what runs the result."""
+    path = folder / "out.tflite"
+    source = save_function(folder / "in", function, **specs)
+    convert(source, path, target="litert-micro", input_shapes=fixed, verify="off")
+    run = runner_of(path, "litert-micro")
+    return lambda **feed: [value for _, value in sorted(run(feed).items())]
+
+
+def test_fixed_sizes_reach_into_a_loop_that_stays_one_and_out_of_it(tmp_path):
+    weights = normal(3, 3)
+
+    def twice_scanned(x):
+        first = tf.scan(lambda state, row: tf.abs(state @ weights) - row, x, tf.ones_like(x[0]))
+        return tf.scan(lambda state, row: tf.cos(state) * row, tf.tile(first, [1, 2, 1])[::-1])
+
+    run, x = on_micro(twice_scanned, tmp_path, {"x": (5, 2, 3)}, x=[None, None, 3]), normal(5, 2, 3)
+    np.testing.assert_allclose(run(x=x)[0], twice_scanned(x), atol=1e-5)
+
+
+def test_a_variable_that_changes_its_size_in_a_loop_is_not_taken_to_keep_it(tmp_path):
+    def doubled(x, times):
+        def step(at, rows):
+            return at + 1, tf.concat([rows, rows], 0)
+
+        shapes = tf.TensorShape([]), tf.TensorShape([None])
+        return tf.shape(tf.while_loop(lambda at, _: at < times[0], step, (0, x), shapes)[1])
+
+    with pytest.raises(RefusedError, match="needs fixed sizes"):
+        on_micro(doubled, tmp_path, {"x": (2,)}, x=[None], times=np.int32([3]))
+
+
+def test_integers_are_exact_or_the_call_fails(tmp_path):
+    def on_integers(x):
+        ranks = tf.one_hot(tf.cast(x[:, 0], tf.int64), 8)
+        best = tf.cast(tf.argmax(x, 1), tf.int32)
+        return [tf.transpose(x), tf.reduce_sum(x, 1), tf.reduce_max(x, 0), -x // 4, abs(x) % 5, ranks, best]
+
+    x = np.int32([[7, -3, 2**23], [1, 9, -70_001]])
+    run = on_micro(on_integers, tmp_path, None, x=x)
+    for found, wanted in zip(run(x=x), on_integers(x), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+    for rounded in ([1, 2**24 + 1, 0], [2**23 + 1, 2**23 + 2, 0]):
+        with pytest.raises(RuntimeError):
+            run(x=np.int32([rounded, [0, 0, 0]]))
+
+
+def test_int64_is_refused_without_verification_too(tmp_path):
+    with pytest.raises(RefusedError, match=r"op ADD .* on int64"):
+        on_micro(lambda x: x + 1, tmp_path, None, x=np.int64([1, 2]))
+
+
+def test_a_spectrum_of_an_infinite_sample_is_no_number(tmp_path):
+    run, x = on_micro(lambda x: tf.abs(tf.signal.rfft(x)), tmp_path, None, x=[1, 6]), normal(1, 6)
+    np.testing.assert_allclose(run(x=x)[0], np.abs(np.fft.rfft(x)), atol=1e-5)
+    x[0, 1] = np.inf
+    assert not np.isfinite(run(x=x)[0]).any()
+
+
+@pytest.mark.parametrize("limit", [tf.reduce_max, tf.reduce_min], ids=["the longest row", "the shortest"])
+def test_a_mask_whose_length_is_computed_gets_the_steps_of_its_layer(limit, tmp_path):
+    layer, x = tf_keras.layers.RNN(tf_keras.layers.GRUCell(4, bias_initializer="uniform")), normal(2, 5, 3)
+    layer.build(x.shape)
+    source, path = tmp_path / "in", tmp_path / "out.tflite"
+
+    def masked(x, lengths):
+        return layer(x, mask=tf.sequence_mask(lengths, limit(lengths)))
+
+    save_function(source, masked, layer.weights, x=[None, None, 3], lengths=tf.TensorSpec([None], tf.int32))
+    convert(source, path, target="litert-micro", input_shapes={"x": x.shape, "lengths": (2,)}, verify="off")
+    run, lengths = runner_of(path, "litert-micro"), np.int32([4, 2])
+    wanted = layer(x, mask=tf.sequence_mask(np.minimum(lengths, limit(lengths)), 5))
+    np.testing.assert_allclose(run({"x": x, "lengths": lengths})["y0"], wanted, atol=1e-5)
+    with pytest.raises(RuntimeError):
+        run({"x": x, "lengths": -lengths})
+
+
+def test_the_sizes_of_a_tensorflow_1_graph_without_recorded_shapes_can_be_fixed(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, None, 3], "x")
+        tf.identity(tf.nn.bias_add(x, [1.0, 2, 3]), "y")
+    (source := tmp_path / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    convert(source, path := tmp_path / "out.tflite", target="litert-micro", input_shapes={"x": (1, 2, 3)})
+    x = normal(1, 2, 3)
+    np.testing.assert_allclose(runner_of(path, "litert-micro")({"x": x})["y"], x + np.float32([1, 2, 3]))
 
 
 def test_sizes_must_be_fixed(tmp_path):

@@ -80,6 +80,21 @@ def beam_search(folder):
     return save_function(folder / "in", decode, x=[None, None, 3])
 
 
+def until_small(folder):
+    def halve(at, x, seen):
+        return at + 1, x / 2, seen.write(at, x)
+
+    def halvings(x):
+        seen = tf.TensorArray(tf.float32, 0, dynamic_size=True)
+        return tf.while_loop(lambda _, x, __: x[0] > 1, halve, (0, x, seen), maximum_iterations=9)[2].stack()
+
+    return save_function(folder / "in", halvings, x=[2])
+
+
+def squeezed(folder):
+    return save_function(folder / "in", tf.squeeze, x=[None, 3])
+
+
 @pytest.mark.parametrize(
     ("make", "target", "code"),
     [
@@ -87,11 +102,13 @@ def beam_search(folder):
         (beam_search, "litert", "RR501"),
         (fixed_word, "openvino", "RR501"),
         (sums_by_id, "tensorrt", "RR501"),
+        (until_small, "tensorrt", "RR501"),
+        (squeezed, "openvino", "RR501"),
         (lambda folder: saved(in_float64(), folder), "litert", "RR501"),
         (lambda folder: export(in_float64(), folder / "in"), "litert", "RR501"),
         (lambda folder: saved(keras.Sequential([keras.Input([2]), Doubling()]), folder), "tensorrt", "RR502"),
     ],
-    ids="text, beam search, strings, segments, float64 in a file, float64 in a graph, a class".split(", "),
+    ids="text, beams, strings, segments, a list, a rank, float64 file, float64 graph, a class".split(", "),
 )
 def test_what_a_backend_cannot_take(make, target, code, tmp_path):
     assert set(foretold(make(tmp_path), target, tmp_path)) == {code}
@@ -115,9 +132,30 @@ def test_an_op_is_foretold_for_the_format_that_lacks_it(head, target, codes, tmp
     assert set(foretold(saved(model, tmp_path), target, tmp_path)) == codes
 
 
-def test_an_op_that_a_microcontroller_lacks_at_any_size_is_foretold(tmp_path):
-    source = save_function(tmp_path / "in", tf.math.atan, x=[1, 3])
-    assert foretold(source, "litert-micro", tmp_path) == ["RR501"]
+def test_a_rank_that_fixed_sizes_settle_is_no_fault(tmp_path):
+    done = rnnrewrite.convert(
+        squeezed(tmp_path), tmp_path / "o.onnx", target="openvino", input_shapes={"x": (1, 3)}
+    )
+    assert done.signatures[0].outputs[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("function", "codes"),
+    [
+        (tf.math.atan, ["RR501"]),
+        (lambda x: tf.argmax(x, 1), ["RR501"]),
+        (lambda x: tf.size(tf.where(x > 0)), ["RR501"]),
+        (lambda x: tf.cast(tf.argmax(x, 1), tf.int32), []),
+        (lambda x: x * tf.cast(tf.shape(x * x, tf.int64)[1], tf.float32), []),
+    ],
+    ids=["atan", "int64", "a size from values", "int64 in passing", "a size in int64"],
+)
+def test_what_a_microcontroller_lacks_at_any_size_is_foretold(function, codes, tmp_path):
+    assert foretold(save_function(tmp_path / "in", function, x=[1, 3]), "litert-micro", tmp_path) == codes
+
+
+def test_a_microcontroller_has_no_list_that_grows(tmp_path):
+    assert foretold(until_small(tmp_path), "litert-micro", tmp_path) == ["RR501"]
 
 
 def with_a_head_of_svd():

@@ -7,15 +7,17 @@ from pathlib import Path
 from rnnrewrite.backends import Backend, Silent
 from rnnrewrite.backends.onnx.dialect import Dialect
 from rnnrewrite.backends.onnx.inside import open_inside
+from rnnrewrite.backends.onnx.loops import has_no_planned_end
 from rnnrewrite.backends.onnx.lowering import lower_to_onnx, why_not_native, why_not_on_cudnn
 from rnnrewrite.backends.onnx.running import open_onnx
 from rnnrewrite.frozen.noise import keep_draws_apart
 from rnnrewrite.frozen.ops.enforcing import enforce_demands
-from rnnrewrite.frozen.ops.site import Runtime
+from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.frozen.signature import Frozen
-from rnnrewrite.graph.values import Node
+from rnnrewrite.graph.module import LOOPS
 from rnnrewrite.options import ExportOptions, Format, ReadOptions
 from rnnrewrite.recurrence import Cell, Lifted, Recurrence, Result
+from rnnrewrite.recurrence.lift.stepping import Stepping
 from rnnrewrite.recurrence.marker import markers
 from rnnrewrite.runner import Runner
 from rnnrewrite.sources.graph_model import DEFAULT_SIGNATURE
@@ -59,8 +61,15 @@ class Onnx(Backend):
     def lacking_ops(self) -> frozenset[str]:
         return self.dialect.inexact_ops
 
-    def lacks(self, node: Node) -> bool:
-        return self.dialect.lacks(node)
+    def lacks(self, site: Site) -> str | None:
+        is_planned_loop = self.dialect.plans_ahead and site.node.op in LOOPS
+        if is_planned_loop and has_no_planned_end(Stepping.of(site.graph, site.node)):
+            return "a loop with a list that grows to no fixed length"
+        return site.node.op if self.dialect.lacks(site.node) else None
+
+    def needs_fixed_sizes(self, site: Site) -> bool:
+        drops_any_axis = site.node.op == "Squeeze" and not site.listed("squeeze_dims")
+        return self.dialect.needs_ranks and drops_any_axis and None in (site.shape() or ())
 
     @property
     def has_integer_kernels(self) -> bool:

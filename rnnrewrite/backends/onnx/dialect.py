@@ -32,6 +32,8 @@ class Dialect:
     inexact_ops: frozenset[str] = frozenset()
     """The TensorFlow ops whose ONNX form it cannot read, or gets wrong on ties, NaN or empty inputs."""
     has_strings: bool = True
+    needs_ranks: bool = False
+    """It must know the rank of every tensor when it compiles."""
 
     def lacks(self, node: Node) -> bool:
         reads_strings = node.op in ("Equal", "LookupTableFindV2", "NotEqual") and operand_type(node) == STRING
@@ -45,6 +47,7 @@ OPENVINO = Dialect(
     has_peepholes=False,
     has_int8_lstm=False,
     has_strings=False,
+    needs_ranks=True,
     own_rows=Runtime.OPENVINO,
     inexact_ops=frozenset(
         """

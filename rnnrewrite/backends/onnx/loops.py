@@ -29,6 +29,12 @@ def prepare_loops(frozen: Frozen) -> None:
     _name_arguments_apart(frozen)
 
 
+def has_no_planned_end(stepping: Stepping) -> bool:
+    """Whether a list grows to a length that TensorRT would not know before the loop runs."""
+    has_trip_count = stepping.graph.integers(stepping.graph.inputs(stepping.node)[1]) != [-1]
+    return stepping.grows_a_list() and (not has_trip_count or None in stepping.limits())
+
+
 def _narrow_counters(frozen: Frozen) -> None:
     """Casts a body's counter and its limit back to their type, since tf2onnx makes them int64."""
     for body in dict.fromkeys(body_of(graph, node) for graph, node in frozen.module.find(*LOOPS)):

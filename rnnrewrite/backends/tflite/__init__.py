@@ -8,11 +8,14 @@ from rnnrewrite.backends.tflite.inside import open_inside
 from rnnrewrite.backends.tflite.running import open_tflite
 from rnnrewrite.frozen.noise import keep_draws_apart
 from rnnrewrite.frozen.ops.enforcing import enforce_demands
-from rnnrewrite.frozen.ops.site import Runtime
+from rnnrewrite.frozen.ops.site import Runtime, Site
+from rnnrewrite.frozen.ops.spelling_out import replace_idioms
 from rnnrewrite.frozen.signature import Frozen
-from rnnrewrite.graph.values import DOUBLE
+from rnnrewrite.graph.module import LOOPS
+from rnnrewrite.graph.values import DOUBLE, INT64
 from rnnrewrite.options import ExportOptions, Format, Precision, ReadOptions
 from rnnrewrite.recurrence import Lifted
+from rnnrewrite.recurrence.lift.stepping import Stepping
 from rnnrewrite.runner import Runner
 from rnnrewrite.sources.graph_model import DEFAULT_SIGNATURE
 
@@ -31,12 +34,15 @@ _ERRORS: dict[str, str | Silent] = {
 }
 _NOT_IN_MICRO = """
     Acos Angle Asin Atan Atan2 Bincount BitwiseAnd BitwiseOr BitwiseXor Cholesky Conv3D Conv3DBackpropInputV2
-    CTCGreedyDecoder DenseBincount LogMatrixDeterminant LRN MatrixDeterminant MatrixInverse MatrixSolve
-    MatrixTriangularSolve NonMaxSuppressionV3 RaggedTensorToTensor ScatterNd SegmentMax SegmentMean SegmentMin
-    SegmentProd SegmentSum TopKV2 Unique UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd
-    UnsortedSegmentSum
+    CTCGreedyDecoder DenseBincount IntegerLookup LogMatrixDeterminant LRN MatrixDeterminant MatrixInverse
+    MatrixSolve MatrixTriangularSolve NonMaxSuppressionV3 RaggedTensorToTensor ScatterNd SegmentMax
+    SegmentMean SegmentMin SegmentProd SegmentSum TopKV2 Unique UnsortedSegmentMax UnsortedSegmentMin
+    UnsortedSegmentProd UnsortedSegmentSum
 """.split()
-"""It lacks others too, such as `Tile` and `Range`, but the converter may fold those away at fixed sizes."""
+"""`IntegerLookup` stands for Keras's layer, whose table is of int64."""
+_INDEX_TYPES = {"Cast": "SrcT", "GatherV2": "Tindices", "LookupTableFindV2": "Tin", "OneHot": "TI"}
+_INDEX_TYPES |= dict.fromkeys(("ArgMax", "ArgMin"), "output_type")
+"""The attribute that holds the type of an op's whole numbers. Those that may be left out default to int64."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,16 @@ class Tflite(Backend):
     def lacking_ops(self) -> frozenset[str]:
         return frozenset(_NOT_IN_MICRO if self.micro else ())
 
+    def lacks(self, site: Site) -> str | None:
+        kind = site.node.op
+        if self.micro and kind in _INDEX_TYPES and site.attribute(_INDEX_TYPES[kind], INT64) == INT64:
+            return f"{kind} on int64"
+        if self.micro and kind == "Where":
+            return "Where, whose size depends on values"
+        if self.micro and kind in LOOPS and Stepping.of(site.graph, site.node).grows_a_list():
+            return "a loop with a list that grows"
+        return super().lacks(site)
+
     def refusal(self, dtype: int) -> str | None:
         if dtype == DOUBLE:
             return "TFLite has no float64 kernels; write ONNX, or rebuild the model in float32"
@@ -79,6 +95,7 @@ class Tflite(Backend):
         from rnnrewrite.backends.tflite.writing import write_tflite
 
         keep_draws_apart(frozen)
+        replace_idioms(frozen, self.runtime)  # First, or the demands of their parts would keep those.
         enforce_demands(frozen, self.runtime)
         write_tflite(frozen, path, options, for_micro=self.micro)
 

@@ -3,14 +3,12 @@
 import dataclasses
 from collections.abc import Iterator
 
-import numpy as np
-
 from rnnrewrite.backends.tflite.fused_lstm import lower_to_fused_lstm, pays_to_fuse
 from rnnrewrite.backends.tflite.loops import Use, lower_to_builtins
+from rnnrewrite.backends.tflite.micro_kernels import nan_where_clamped
 from rnnrewrite.frozen.signature import Frozen
-from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import replace
-from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.expr import Leaf
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.values import FLOAT, Node, attribute
 from rnnrewrite.recurrence import Recurrence
@@ -29,7 +27,7 @@ def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool, clamps: bool)
         steps, batch, features = sizes[graph.name, node.name]
         recurrence = dataclasses.replace(recurrence, features=features or recurrence.features)
         if clamps and not unrolls and recurrence.dtype == FLOAT:
-            recurrence = dataclasses.replace(recurrence, inputs=_nan_where_clamped(recurrence.inputs))
+            recurrence = dataclasses.replace(recurrence, inputs=nan_where_clamped(recurrence.inputs))
         use = Use(steps, batch, sequence=_is_read(graph, graph.output(node)), unrolls=unrolls)
         result = (lower_to_fused_lstm if may_fuse and pays_to_fuse(recurrence, use) else lower_to_builtins)(
             recurrence, use
@@ -37,12 +35,6 @@ def lower_layers(frozen: Frozen, *, may_fuse: bool, unrolls: bool, clamps: bool)
         replace(graph, node, dict(enumerate(result.tensors)))
     frozen.commit()
     return layers
-
-
-def _nan_where_clamped(values: Expr) -> Expr:
-    """Infinities from the layer before would cancel to NaN in the gates. At the limit they give numbers."""
-    largest = float(np.finfo(np.float32).max)
-    return ops.select(op("Equal", op("Abs", values), largest), float("nan"), values)
 
 
 def _readers(graph: Graph, tensor: Tensor) -> Iterator[Node]:

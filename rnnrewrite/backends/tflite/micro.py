@@ -1,4 +1,4 @@
-"""TFLite Micro, which has few kernels for booleans, and trusts the shapes that a file records."""
+"""TFLite Micro, which has fewer ops than LiteRT, and trusts the shapes that a file records."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rnnrewrite.backends.tflite.flatbuffer import TfliteFile
+from rnnrewrite.backends.tflite.flatbuffer import TfliteFile, schema
 from rnnrewrite.errors import InputError, RefusedError, brief
 from rnnrewrite.frozen.signature import Frozen
-from rnnrewrite.graph import ops
-from rnnrewrite.graph.emit import dtype_of, replace
-from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
-from rnnrewrite.graph.graph import Graph
-from rnnrewrite.graph.values import BOOL, FLOAT, INT32, Node, attribute
 from rnnrewrite.runner import Arrays, CannotRun, InputSpec, Runner
 from rnnrewrite.support.native_log import without_native_log
 
@@ -31,7 +26,10 @@ _METHODS = """
 _REGISTRATIONS = {method.upper(): f"Add{method}" for method in _METHODS}
 """The method of `MicroMutableOpResolver` for each builtin that it has, by the builtin's letters."""
 
-_ON_FLAGS = ("BroadcastTo", "ConcatV2", "GatherV2", "Pad", "ReverseV2", "SelectV2", "Tile", "Transpose")
+_TAKE_INT64 = """
+    BROADCAST_TO CONCATENATION EQUAL EXPAND_DIMS GREATER GREATER_EQUAL IF LESS LESS_EQUAL MAXIMUM MINIMUM
+    NOT_EQUAL PACK RESHAPE REVERSE_V2 SQUEEZE WHILE
+""".split()
 _ARENA_BYTES = 1 << 28
 """Far more than any microcontroller has."""
 
@@ -40,30 +38,6 @@ def require_fixed_sizes(frozen: Frozen) -> None:
     if dynamic := frozen.dynamic_inputs():
         sizes = (str(size or "SIZE") for size in frozen.module.top.shape(frozen.inputs[dynamic[0]]) or ())
         raise InputError(f"TFLite Micro needs fixed sizes: pass --input-shape {dynamic[0]}={','.join(sizes)}")
-
-
-def avoid_missing_kernels(frozen: Frozen) -> None:
-    """Moves and reduces masks as floats, and selects among integers by arithmetic."""
-    for graph, node in list(frozen.module.find("All", "Any", *_ON_FLAGS)):
-        if node.op in ("All", "Any") or BOOL in (attribute(node, "T"), attribute(node, "Tparams")):
-            replace(graph, node, {0: op("Greater", _on_floats(graph, node), 0.5)})
-        elif node.op == "SelectV2" and attribute(node, "T") == INT32:
-            flags, chosen, otherwise = map(Leaf, graph.inputs(node))
-            replace(graph, node, {0: otherwise + ops.cast(flags, INT32) * (chosen - otherwise)})
-    frozen.commit()
-
-
-def _on_floats(graph: Graph, node: Node) -> Expr:
-    """Returns the node's op on ones and zeros. They are selected, since the converter would undo a cast."""
-    one = ops.constant(1, FLOAT)
-    operands = [
-        ops.select(Leaf(tensor), one, 0)
-        if dtype_of(graph, tensor) == BOOL and (at or node.op != "SelectV2")
-        else Leaf(tensor)
-        for at, tensor in enumerate(graph.inputs(node))
-    ]
-    attrs = {name: node.attr[name] for name in ("keep_dims", "batch_dims") if name in node.attr}
-    return Operation({"All": "Min", "Any": "Max"}.get(node.op, node.op), tuple(operands), attrs)
 
 
 def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
@@ -89,9 +63,22 @@ def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
         has_shape = result.hasRank or result.shape is not None  # The quantizer sets only the shape.
         if not has_shape or (result.shapeSignature is not None and -1 in result.shapeSignature):
             raise RefusedError(f"TFLite Micro needs fixed sizes, and those of {place} depend on the values")
+        if name not in _TAKE_INT64 and _computes_in_int64(file, graph, operator):
+            raise RefusedError(
+                f"TFLite Micro has no kernel for {place} on int64; use int32, or --target litert"
+            )
         needed.add(_REGISTRATIONS[name.replace("_", "")])
         _rescale_zeros([graph.tensors[index] for index in operator.inputs if index >= 0], result)
     return sorted(needed)
+
+
+def _computes_in_int64(file: TfliteFile, graph: Any, operator: Any) -> bool:
+    """Constants do not count: they may be axes or sizes, or the biases of a quantized model."""
+    tensors = (graph.tensors[index] for index in (*operator.inputs, *operator.outputs) if index >= 0)
+    return any(
+        each.type == schema.TensorType.INT64 and file.model.buffers[each.buffer].data is None
+        for each in tensors
+    )
 
 
 def _rescale_zeros(operands: list[Any], result: Any) -> None:
@@ -129,8 +116,11 @@ def open_micro(path: Path) -> Runner:
     def run(feed: Arrays) -> Arrays:
         for name, index in inputs.items():
             interpreter.set_input(np.ascontiguousarray(feed[name]), index)
-        with without_native_log():
-            interpreter.invoke()
+        try:
+            with without_native_log() as log:
+                interpreter.invoke()
+        except RuntimeError as error:
+            raise RuntimeError(" ".join(log) or error) from error
         return {name: interpreter.get_output(index).copy() for name, index in outputs.items()}
 
     specs = {

@@ -42,8 +42,6 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     )
     runtime = Runtime.MICRO if for_micro else Runtime.LITERT
     respell_ops(frozen, runtime, in_integers=bool(options.calibration))
-    if for_micro:
-        micro.avoid_missing_kernels(frozen)
     # The converter quantizes only the weights that it sees.
     frozen.fold_constants(lambda reader: bool(options.quantize) or large_weights.needs_constant(reader))
     require_convertible(frozen, runtime)

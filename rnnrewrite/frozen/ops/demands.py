@@ -15,7 +15,7 @@ from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
 Demand: TypeAlias = Callable[[Site], Iterator[Expr]]
 
-_FIRST_ROUNDED_INTEGER = 2**24
+FIRST_ROUNDED_INTEGER = 2**24
 
 
 def _less(left: ops.Size, right: ops.Size) -> Iterator[Expr]:
@@ -201,7 +201,7 @@ def _exact_in_float32(site: Site) -> Iterator[Expr]:
         return
     result = [] if site.node.op == "Cast" else [site.again()]
     for value in (*site.operands, *result):
-        yield op("GreaterEqual", op("Abs", ops.cast(value, FLOAT)), _FIRST_ROUNDED_INTEGER)
+        yield op("GreaterEqual", op("Abs", ops.cast(value, FLOAT)), FIRST_ROUNDED_INTEGER)
 
 
 def _something_to_choose(site: Site) -> Iterator[Expr]:
@@ -227,7 +227,7 @@ _DEMANDS: list[tuple[str, Runtime, Demand]] = [
     ("BroadcastArgs", Runtime.ALL, _sizes_that_broadcast),
     ("BroadcastTo", Runtime.ONNX, _one_way_broadcast),
     ("CTCGreedyDecoder ReverseSequence", Runtime.ALL, _sequence_lengths),
-    ("Div FloorDiv FloorMod Mod TruncateDiv TruncateMod", Runtime.OPENVINO, _whole_divisor),
+    ("Div FloorDiv FloorMod Mod TruncateDiv TruncateMod", Runtime.OPENVINO | Runtime.MICRO, _whole_divisor),
     ("DynamicPartition", Runtime.ONNX, lambda site: _outside(site, 1, site.attribute("num_partitions"))),
     ("DynamicStitch ParallelDynamicStitch", Runtime.ONNX, _stitched_places),
     ("IRFFT IRFFT2D IRFFT3D RFFT RFFT2D RFFT3D", Runtime.ALL, _enough_to_transform),

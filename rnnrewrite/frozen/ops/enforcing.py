@@ -49,6 +49,11 @@ def enforce_demands(
     _Enforcer(runtime, lambda site: broken_demands(site, runtime), unguarded_nodes).run(frozen)
 
 
+def enforce(frozen: Frozen, runtime: Runtime, flags: _Flags) -> None:
+    """Has a call fail where one of these flags is set."""
+    _Enforcer(runtime, flags, live_nodes).run(frozen)
+
+
 def _failed_checks(site: Site) -> Iterator[Expr]:
     """Takes the author's checks out of the graph, and yields their failures."""
     graph, node = site.graph, site.node

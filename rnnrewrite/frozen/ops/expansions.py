@@ -136,10 +136,11 @@ EXPANSIONS = [
     Expansion("Mfcc", _ALL, speech.cepstrum),
 ]
 
-_IDIOMS: dict[str, tuple[Runtime, Callable[[Site], Expr | None]]] = {
-    "BitwiseAnd": (_ALL, integers.sign_bit),
-    "Cast": (_TFLITE, integers.quotient_through_doubles),
-}
+_IDIOMS: list[tuple[str, Runtime, Callable[[Site], Expr | None]]] = [
+    ("BitwiseAnd", _ALL, integers.sign_bit),
+    ("Cast", _TFLITE, integers.quotient_through_doubles),
+    ("Cast GatherV2 OneHot", _MICRO, integers.without_widening),
+]
 """Several ops that mean something simple together, by the last of them. These need no TensorFlow."""
 
 _ROWS: dict[str, list[Expansion]] = {}
@@ -150,8 +151,10 @@ for _row in EXPANSIONS:
 
 def idiom_at(site: Site, runtime: Runtime) -> Expr | None:
     """Returns what stands for a node and some of those before it, if they are an idiom."""
-    runtimes, recognise = _IDIOMS.get(site.node.op, (Runtime(0), None))
-    return recognise(site) if recognise and runtime in runtimes else None
+    for names, runtimes, recognise in _IDIOMS:
+        if runtime in runtimes and site.node.op in names.split() and (idiom := recognise(site)) is not None:
+            return idiom
+    return None
 
 
 def expansion_of(node: Node, runtime: Runtime) -> Expansion | None:

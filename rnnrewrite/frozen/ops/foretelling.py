@@ -15,25 +15,27 @@ from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 
 _GONE_ONCE_FROZEN = tuple("BlockLSTM CheckNumerics Cudnn ReadVariableOp ResourceGather VariableShape".split())
 """How the names begin of the ops that lifting and freezing take away."""
+_READ_SIZES = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
 def lacking_nodes(
-    module: Module, runtime: Runtime, also_lacks: Callable[[Node], bool] = lambda _: False
-) -> Iterator[tuple[Graph, Node]]:
+    module: Module, runtime: Runtime, also_lacks: Callable[[Site], object] = lambda _: None
+) -> Iterator[Site]:
     """Yields the nodes without an exact form, unless they are folded away or only format a message."""
     for signature in module.meta_graph.signature_def.values():
         for output in signature.outputs.values():
             if output.dtype in PART_TYPES:
                 origin = next(origins(Value(module.top, Tensor.parse(output.name))))
-                yield from [(origin.graph, origin.node)] if origin.node else ()
-    tracer = InputTracer()
+                yield from [Site(origin.graph, origin.node)] if origin.node else ()
+    # TFLite Micro has fixed sizes, so all that is computed from them is folded too.
+    tracer = InputTracer(short_of=_READ_SIZES if runtime is Runtime.MICRO else ())
     for graph, node in _needed_nodes(module, runtime):
         if node.op == "Placeholder":
-            yield from [(graph, node)] if is_complex(node) else ()
-        elif also_lacks(node) or not (converts(node, runtime) or _is_frozen_away(graph, node)):
+            yield from [Site(graph, node)] if is_complex(node) else ()
+        elif also_lacks(Site(graph, node)) or not (converts(node, runtime) or _is_frozen_away(graph, node)):
             operands = (Value(graph, tensor) for tensor in graph.inputs(node))
-            yield from [(graph, node)] if any(map(tracer.inputs_behind, operands)) else ()
+            yield from [Site(graph, node)] if any(map(tracer.inputs_behind, operands)) else ()
 
 
 def _is_frozen_away(graph: Graph, node: Node) -> bool:

@@ -40,6 +40,21 @@ def quotient_through_doubles(site: Site) -> Expr | None:
     return ops.cast(op("TruncateDiv", *operands), wanted) if wanted in (INT32, INT64) else None
 
 
+def without_widening(site: Site) -> Expr | None:
+    """Recognises indices that are int64 only on their way into a cast, a gather or a `one_hot`."""
+    position = int(site.node.op == "GatherV2")
+    maker = site.producer(position, "ArgMax", "ArgMin", "Cast")
+    if maker is None or attribute(maker, "DstT", attribute(maker, "output_type", INT64)) != INT64:
+        return None
+    if maker.op != "Cast":
+        narrow: Expr = Site(site.graph, maker).again(output_type=INT32)
+    elif attribute(maker, "SrcT") == INT32:
+        narrow = Leaf(site.graph.inputs(maker)[0])
+    else:
+        return None
+    return site.again(*site.operands[:position], narrow)
+
+
 def in_int32(site: Site) -> Expr:
     """Computes on 8 or 16 bits in int32. A result of the operands' type wraps on its way back."""
     narrow = site.attribute("T")

@@ -138,7 +138,8 @@ def gather_within_bounds(site: Site) -> Expr | None:
     if not axes or site.producer(1, "Const"):
         return None
     indices = site.operands[1]
-    inside = op("LogicalAnd", op("GreaterEqual", indices, 0), op("Less", indices, site.size(axes[0])))
+    size = ops.cast(expr(site.size(axes[0])), site.dtype(1))
+    inside = op("LogicalAnd", op("GreaterEqual", indices, 0), op("Less", indices, size))
     return site.again(site.operands[0], indices * ops.cast(inside, site.dtype(1)))
 
 
@@ -258,6 +259,20 @@ def tile(site: Site) -> Expr | None:
                 "GatherV2", value, op("FloorMod", ops.indices(size * count), op("Maximum", size, 1)), axis
             )
     return value
+
+
+def tile_by_broadcasting(site: Site) -> Expr | None:
+    """TFLite Micro has no kernel for it."""
+    value, counts = site.operands[0], site.integers(1)
+    for axis, count in enumerate(counts or ()):
+        if count != 1:
+            sizes = op("Shape", value)
+            before, rest = (op("Prod", ops.rows(sizes, *ends), 0) for ends in ((0, axis), (axis, None)))
+            copies = op("BroadcastTo", ops.reshape(value, before, 1, rest), ops.vector(before, count, rest))
+            value = op(
+                "Reshape", copies, sizes * [count if at == axis else 1 for at in range(len(counts or ()))]
+            )
+    return value if counts else None
 
 
 def squeeze(site: Site) -> Expr | None:

@@ -64,6 +64,7 @@ REWRITES = [
         respell.unsorted_segments,
     ),
     Row("Tile", _LITERT, respell.tile),
+    Row("Tile", _MICRO, respell.tile_by_broadcasting),
     Row("ArgMax ArgMin", _ALL, nan.place_of_extreme, keeps_nan=True),
     Row("AvgPool", _TFLITE, nan.pooled, keeps_nan=True),
     Row("Cast", Runtime.OPENVINO, nan.as_flag, keeps_nan=True),

@@ -106,6 +106,12 @@ class Stepping:
             ):
                 yield Collected(at, reserve, item, stacks)
 
+    def grows_a_list(self) -> bool:
+        """Whether it appends to a list, and is no recurrent layer, which may yet be lifted."""
+        writes = self.body.find("TensorListSetItem")
+        grows = any(attribute(write, "resize_if_index_out_of_bounds") for write in writes)
+        return grows and not self.looks_recurrent()
+
     def lengths_of(self, sequence: Sequence) -> set[Extent]:
         """The ways in which the graph states how many steps a sequence has."""
         measured = extent(self.graph, sequence.tensor, 0)
