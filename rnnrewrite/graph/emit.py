@@ -104,10 +104,12 @@ class Emitter:
         """Builds a node, with the attributes that follow from its inputs filled in."""
         definition, settings = op_definition(op), dict(attrs)
         declared = []
+        # The arguments that are lists share the inputs that the others leave, in equal parts.
+        lists = [each.name for each in definition.input_arg if each.number_attr or each.type_list_attr]
         for argument in definition.input_arg:
-            # At most one argument is a list, and it takes the inputs that the others leave.
-            is_list = argument.number_attr or argument.type_list_attr
-            count = len(inputs) - len(definition.input_arg) + 1 if is_list else 1
+            count = (
+                (len(inputs) - len(definition.input_arg)) // len(lists) + 1 if argument.name in lists else 1
+            )
             declared += [argument] * count
             if argument.number_attr:
                 settings[argument.number_attr] = count

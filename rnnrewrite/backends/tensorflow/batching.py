@@ -18,7 +18,7 @@ def either(
     """Gives an LSTM's result from the kernel if the condition holds, and otherwise from the loop.
 
     Under a persistent tape, TensorFlow never finishes the gradient of a loop that lies in a branch or in
-    another loop. So the loop stays outside, and is cut to one step when its result is not wanted.
+    another loop. So the loop stays outside, and is given no steps when its result is not wanted.
     """
     marks, units, operands = attrs | {SHORTCUT: True}, recurrence.cell.units, recurrence.operands
     shapes: dict[str, Shape] = {
@@ -29,7 +29,7 @@ def either(
         "bias": (4 * units,),
         **dict.fromkeys("hc", (None, units)),
     }
-    steps = ops.select(condition, 1, recurrence.steps)
+    steps = ops.select(condition, 0, recurrence.steps)
     looped = looping(replace(recurrence, inputs=ops.part(recurrence.inputs, 0, 0, steps, rank=3, **marks)))
     results = list(zip(looped.tensors, [(None, None, units), shapes["h"], shapes["c"]]))
     outputs, *final = branch(

@@ -7,6 +7,9 @@ from rnnrewrite.recurrence import Recurrence, Result
 from rnnrewrite.recurrence.lower.adapters import forward_only, in_single_precision
 from rnnrewrite.recurrence.lower.packing import Packing
 
+_GATE_ORDER = [0, 2, 1, 3]
+"""It swaps two gates, so it also says where each of ours goes."""
+
 
 @in_single_precision
 @forward_only
@@ -16,9 +19,6 @@ def lower_to_block_lstm(recurrence: Recurrence) -> Result:
     longest = recurrence.steps if packing is None else packing.steps
     no_peephole = ops.full([units], 0, recurrence.dtype)
 
-    def reordered(gates_last: Expr) -> Expr:
-        return op("GatherV2", ops.reshape(gates_last, -1, 4, units), [0, 2, 1, 3], 1)
-
     # BlockLSTMV2 takes our gate order as it is, but TensorFlow computes its gradient wrongly.
     kernel = op(
         "BlockLSTM",
@@ -26,9 +26,9 @@ def lower_to_block_lstm(recurrence: Recurrence) -> Result:
         recurrence.inputs if packing is None else packing.packed(recurrence.inputs),
         c,
         h,
-        ops.reshape(reordered(ops.concat([weights.kernel, weights.recurrent_kernel], 0)), -1, 4 * units),
+        _joined_kernels(recurrence),
         *[no_peephole] * 3,
-        ops.reshape(reordered(weights.bias), -1),
+        ops.reshape(ops.gather(ops.reshape(weights.bias, 4, units), _GATE_ORDER), -1),
         forget_bias=0.0,
         cell_clip=-1.0,
     )
@@ -38,3 +38,16 @@ def lower_to_block_lstm(recurrence: Recurrence) -> Result:
     return Result(
         packing.outputs(every_h), (packing.final(h, every_h, units), packing.final(c, every_c, units))
     )
+
+
+def _joined_kernels(recurrence: Recurrence) -> Expr:
+    """Stacks both kernels, in the op's order of gates. The weights are variables, so every call does this.
+
+    A stitch copies them once, and on one thread. Concatenating and gathering took as long as five steps.
+    """
+    weights, units = recurrence.weights, recurrence.cell.units
+    features = recurrence.features or ops.size(weights.kernel, 0)
+    rows = ops.indices(features), ops.indices(units) + features
+    places = (ops.expand(each, 1) * 4 + _GATE_ORDER for each in rows)
+    gates = (ops.reshape(each, -1, 4, units) for each in (weights.kernel, weights.recurrent_kernel))
+    return ops.reshape(op("DynamicStitch", *places, *gates), -1, 4 * units)
