@@ -7,20 +7,21 @@ from onnx import TensorProto, helper, numpy_helper
 
 from rnnrewrite.backends.onnx.canonical import all_graphs, in_order
 
+_FIRST_WITH_AXES_AS_INPUT = 18
 _TO_THE_END = 10**9
 _MOST_SETTINGS = 8
 """A constant with more entries is no list of axes or bounds."""
 
 
-def shorten(model: Any) -> None:
+def shorten(model: Any, opset: int) -> None:
     """Leaves behind nodes that nothing reads."""
     for graph in list(all_graphs(model.graph)):
-        _Shortener(graph).run()
+        _Shortener(graph, opset).run()
 
 
 class _Shortener:
-    def __init__(self, graph: Any) -> None:
-        self.graph = graph
+    def __init__(self, graph: Any, opset: int) -> None:
+        self.graph, self.opset = graph, opset
         self.producers = {name: node for node in graph.node for name in node.output}
         self.constants = {
             tensor.name: numpy_helper.to_array(tensor)
@@ -40,6 +41,8 @@ class _Shortener:
                 _become(node, "Identity", [operand])
             elif node.op_type == "Squeeze":
                 self._gather_one_size(node)
+            elif node.op_type == "ReduceSum":
+                self._sum_magnitudes_at_once(node)
 
     def _open_the_ends(self, cut: Any) -> None:
         """Leaves out the axes that a Slice takes whole, and has the others that run to the end say so.
@@ -82,6 +85,14 @@ class _Shortener:
             axis = helper.make_tensor(f"{squeeze.output[0]}/axis", TensorProto.INT64, [], starts)
             self.graph.initializer.append(axis)
             _become(squeeze, "Gather", [cut.input[0], axis.name])
+
+    def _sum_magnitudes_at_once(self, total: Any) -> None:
+        """Makes one ReduceL1 of the Abs and the ReduceSum that look for a NaN."""
+        magnitudes, axes = self._producer(total.input[0], "Abs"), self._setting(total, 1)
+        keeps = [each for each in total.attribute if each.name == "keepdims"]
+        if magnitudes is not None and axes == [-1] and self.opset < _FIRST_WITH_AXES_AS_INPUT:
+            _become(total, "ReduceL1", [magnitudes.input[0]])
+            total.attribute.extend([helper.make_attribute("axes", axes), *keeps])
 
     def _is_shape(self, name: str) -> bool:
         while node := self._producer(name, "Cast", "Gather"):

@@ -83,7 +83,7 @@ def _write(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions,
     write_recurrent_nodes(model, store)
     remove_seeds(model)
     compare_by_less(model)
-    shorten(model)
+    shorten(model, options.opset or DEFAULT_OPSET)
     rearrange(model)
     _require_known_ops(model, dialect)
     if dialect.plans_ahead:

@@ -29,20 +29,20 @@ def keeping_nan(recurrence: Recurrence, lower: Lowering) -> Result:
     result, cell, weights = lower(recurrence), recurrence.cell, recurrence.weights
     steps = _witness(cell, recurrence.inputs, weights.kernel, recurrence.features)
     if not saturates(cell):
-        largest = op("Max", op("Abs", result.outputs), -1)
+        largest = op("Max", op("Abs", result.outputs), -1, keep_dims=True)
         steps = ops.select(op("Less", largest, _OVERFLOW), steps, float("nan"))
     steps = _zero_or_nan(steps)
     if not recurrence.starts_from_constants:
         # Not added to the sum itself: OpenVINO fuses a constant vector into a reduction along the wrong axis.
         steps = steps + _zero_or_nan(_witness_of_states(recurrence))
-    valid = recurrence.mask and recurrence.valid
+    valid = recurrence.mask and ops.expand(recurrence.valid, 2)
     if valid:
         steps = ops.select(valid, steps, 0)
     so_far: Expr = op("Cumsum", steps, 0, reverse=recurrence.backward)
     if valid and not recurrence.emits_state:
         so_far = ops.select(valid, so_far, 0)
-    at_the_end = ops.expand(op("Sum", steps, 0), 1)
-    return Result(result.outputs + ops.expand(so_far, 2), tuple(state + at_the_end for state in result.final))
+    at_the_end = op("Sum", steps, 0)
+    return Result(result.outputs + so_far, tuple(state + at_the_end for state in result.final))
 
 
 @adapter
@@ -70,7 +70,7 @@ def _zero_or_nan(witness: Expr) -> Expr:
 
 
 def _magnitudes(values: Expr) -> Expr:
-    return op("Sum", op("Abs", values), -1)
+    return op("Sum", op("Abs", values), -1, keep_dims=True)
 
 
 def _witness(cell: Cell, values: Expr, kernel: Expr, width: int | None) -> Expr:
