@@ -148,8 +148,13 @@ def speed_ups(case, sizes, columns, seconds, baseline):
         dynamic = built(dynamic_contestants(case, Path(scratch), baseline, sample))
         for batch, steps in sizes:
             contestants = dynamic | built(fixed_contestants(case, batch, steps, Path(scratch)))
-            times = runtimes.race(contestants, case.feed(batch, steps), seconds)
-            yield batch, steps, {column: times[peer] / times[own] for column, (own, peer) in pairs.items()}
+            feed, ratios = case.feed(batch, steps), {}
+            runtimes.require_agreement(contestants, feed)
+            # Two at a time: one untimed call does not win the caches back from several other runtimes.
+            for column, (own, peer) in pairs.items():
+                times = runtimes.race({name: contestants[name] for name in (own, peer)}, feed, seconds)
+                ratios[column] = times[peer] / times[own]
+            yield batch, steps, ratios
 
 
 def cases_and_sizes(cells, maskings, widths, sizes):
@@ -176,7 +181,7 @@ def cases_and_sizes(cells, maskings, widths, sizes):
 @click.option(
     "--column", "columns", type=click.Choice(list(_ALL_COLUMNS)), multiple=True, default=list(COLUMNS)
 )
-@click.option("--seconds", default=6.0, help="How long each row is raced.")
+@click.option("--seconds", default=2.0, help="How long each pair is raced.")
 @click.option(
     "--baseline",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),

@@ -53,11 +53,15 @@ def openvino(path):
     return lambda feed: compiled(feed).to_tuple()
 
 
-def race(contestants, feed, seconds, least_turns=7):
-    """Returns the median seconds of a call, once the contestants have shown that their sequences agree."""
+def require_agreement(contestants, feed):
     answers = {name: max(run(feed), key=np.ndim) for name, run in contestants.items()}
     exact = answers[min(answers, key=lambda name: name.endswith("int8"))]
     for name, answer in answers.items():
         atol = 0.1 if name.endswith("int8") else 1e-4
         np.testing.assert_allclose(answer, exact, atol=atol, err_msg=name)
+
+
+def race(contestants, feed, seconds, least_turns=7):
+    """Returns the median seconds of a call, once the contestants have shown that their sequences agree."""
+    require_agreement(contestants, feed)
     return timing.race({name: partial(run, feed) for name, run in contestants.items()}, seconds, least_turns)
