@@ -1,7 +1,7 @@
 """A model that has been read, and from which any number of results can be written."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from rnnrewrite.errors import RefusedError
 from rnnrewrite.keras.model import KerasModel
 from rnnrewrite.keras.scripts.taking import take
 from rnnrewrite.keras.write.tracing import trace
@@ -92,10 +91,9 @@ class Source:
         if self.read.scale_input and isinstance(model, KerasModel) and of_keras.may_mask_by_code(model):
             # Only its graph shows what the code compares an input with.
             read = replace(self.read, scale_input=(), unscale_output=())
-            with suppress(RefusedError):
-                graphs = replace(self, read=read, target=TARGETS[0], view=model).trace.graphs
-                compared = compared_values(*graphs.pick_signature(None))
-                return replace(ends, mask_values={**compared, **ends.mask_values})
+            graphs = replace(self, read=read, target=TARGETS[0], view=model).trace.graphs
+            compared = compared_values(*graphs.pick_signature(None))
+            return replace(ends, mask_values={**compared, **ends.mask_values})
         return ends
 
     def for_writing(self, request: Request) -> "Source":
