@@ -40,4 +40,5 @@ def _rebuilt(graph: Graph, mask: Tensor, steps: Expr, limit: Expr) -> Expr:
     site = Site(graph, node)
     if node.op != "Less":
         return site.again(_rebuilt(graph, graph.inputs(node)[0], steps, limit))
-    return op("Less", ops.cast(ops.indices(steps), site.dtype()), op("Minimum", site.operands[1], limit))
+    lengths = op("Minimum", ops.reshape(site.operands[1], -1), limit)
+    return op("Less", ops.cast(ops.indices(steps), site.dtype()), ops.expand(lengths, 1))

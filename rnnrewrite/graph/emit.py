@@ -106,10 +106,9 @@ class Emitter:
         declared = []
         # The arguments that are lists share the inputs that the others leave, in equal parts.
         lists = [each.name for each in definition.input_arg if each.number_attr or each.type_list_attr]
+        length = (len(inputs) - len(definition.input_arg)) // max(len(lists), 1) + 1
         for argument in definition.input_arg:
-            count = (
-                (len(inputs) - len(definition.input_arg)) // len(lists) + 1 if argument.name in lists else 1
-            )
+            count = length if argument.name in lists else 1
             declared += [argument] * count
             if argument.number_attr:
                 settings[argument.number_attr] = count

@@ -52,6 +52,22 @@ def test_missing_steps_count_as_masked_and_extra_ones_are_cut(library, cell, out
         assert "ScatterND" not in ops_of(tmp_path / output), "right padding needs no packing"
 
 
+def test_a_sequence_mask_of_one_flag_for_each_step_is_not_taken_for_right_padding(tmp_path):
+    layer, counts = (
+        tf_keras.layers.SimpleRNN(3),
+        np.int32([[0, 1, 0, 2, 1], [1, 0, 0, 0, 1], [0, 0, 1, 1, 0]]),
+    )
+    layer(X)
+    randomised(layer)
+
+    def function(x, counts):
+        return layer(x, mask=tf.squeeze(tf.sequence_mask(counts, 1), 2))
+
+    source = save_function(tmp_path / "in", function, layer.variables, x=X, counts=counts)
+    rnnrewrite.convert(source, tmp_path / "out.onnx", verify="off")
+    assert_outputs(load(tmp_path / "out.onnx")(x=X, counts=counts), [layer(X, mask=counts > 0)])
+
+
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_a_mask_from_the_sequences_own_input_is_no_finding(library, tmp_path):
     tokens = library.Input([None], dtype="int32", name="tokens")

@@ -39,7 +39,7 @@ def _axis_before(value: Value, axis: int) -> int | None:
 
 def sequence_mask_limit(value: Value, axis: int) -> Value | None:
     """Finds n, if the value is `range(n) < lengths[:, None]` with its steps on the given axis."""
-    if value.op != "Less" or axis != 1:
+    if value.op != "Less" or axis != 1 or len(value.graph.shape(value.tensor) or ()) > 2:
         return None
     steps, lengths = value.inputs
     count = steps.graph.producer(steps.tensor, "Range")
