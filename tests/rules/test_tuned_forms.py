@@ -47,6 +47,21 @@ def test_each_form_for_cpu_takes_any_batch_and_trains(cell, units, features, ker
         np.testing.assert_allclose(gradient, expected_gradient, atol=1e-4)
 
 
+@pytest.mark.parametrize("units", [5, 300], ids=["in slices", "kernel or loop"])
+def test_an_empty_batch_gives_the_weights_a_gradient_of_zero(units, tmp_path):
+    source = export(masked("LSTM", units, 3), tmp_path / "in", "cpu")
+    rnnrewrite.convert(source, tmp_path / "out", target="cpu", verify="off")
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    served = loaded.signatures["serving_default"]
+    # A batch with rows leaves numbers in the memory that the next call gets.
+    for batch in (2, 0) * 5:
+        with tf.GradientTape() as tape:
+            outputs = served(tf.constant(normal(batch, 4, 3)))
+        gradients = tape.gradient(outputs, [each for each in served.variables if each.dtype.is_floating])
+        assert outputs["y0"].shape == (batch, 4, units)
+        assert [np.any(tf.convert_to_tensor(each)) for each in gradients] == [batch > 0] * 3
+
+
 @pytest.fixture(scope="module")
 def in_blocks(tmp_path_factory):
     model, folder = masked("GRU", 5, 3), tmp_path_factory.mktemp("blocks")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, branch, loop, op
 from rnnrewrite.graph.shortcuts import SHORTCUT
-from rnnrewrite.graph.values import Shape
+from rnnrewrite.graph.values import INT32, Shape
 from rnnrewrite.recurrence import Lowering, Recurrence, Result
 
 _BATCH_AXES = {"inputs": (1, 3), "mask": (1, 2), "h": (0, 2), "c": (0, 2)}
@@ -47,12 +47,15 @@ def in_slices(recurrence: Recurrence, kernel: Lowering, most_rows: int, **attrs:
     """Runs equal slices of the batch, which TensorFlow does side by side. A loop takes all but the first."""
     marks, batch, operands = attrs | {SHORTCUT: True}, recurrence.batch, recurrence.operands
     axes = {name: pair for name, pair in _BATCH_AXES.items() if name in operands}
-    others = op("FloorDiv", op("Maximum", batch, 1) - 1, most_rows)
-    rows = op("FloorDiv", batch + others, others + 1)
-    first = {
-        name: ops.part(operands[name], axis, 0, rows, rank=rank, **marks)
-        for name, (axis, rank) in axes.items()
-    }
+    # An empty batch gets a row of zeros: without rows, BlockLSTM leaves its weights' gradient uninitialised.
+    filled = op("Maximum", batch, 1)
+    others = op("FloorDiv", filled - 1, most_rows)
+    rows, missing = op("FloorDiv", filled + others, others + 1), filled - batch
+    first = {}
+    for name, (axis, rank) in axes.items():
+        behind = ops.constant([[0, int(at == axis)] for at in range(rank)], INT32)
+        padded = op("Pad", operands[name], behind * missing, **marks)
+        first[name] = ops.part(padded, axis, 0, rows, rank=rank, **marks)
 
     def body(index: Expr, lists: list[Expr]) -> list[Expr]:
         # The last slice is filled up with copies of the last row.

@@ -39,7 +39,8 @@ def lower_for_cpu(recurrence: Recurrence) -> Result:
         return lower_to_blocks(recurrence, **tuned)
     if _weight_count(cell, features) <= _MOST_SLICED_WEIGHTS:
         return in_slices(recurrence, lower_to_block_lstm, rows, **tuned)
-    is_small = op("LessEqual", recurrence.batch, rows)
+    # Without rows, the kernel leaves its weights' gradient uninitialised.
+    is_small = op("LogicalAnd", op("Greater", recurrence.batch, 0), op("LessEqual", recurrence.batch, rows))
     return either(
         recurrence, is_small, lower_to_block_lstm, lambda rest: lower_to_loop(rest, **tuned), **tuned
     )
