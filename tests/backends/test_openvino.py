@@ -140,3 +140,11 @@ def test_slices_of_two_open_axes_compile(tmp_path):
     )
     rnnrewrite.convert(source, path, target="openvino", verify="off")
     np.testing.assert_allclose(runner_of(path, "openvino")({"x": x})["y0"], differences(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_a_backward_slice_that_stops_beyond_the_end_is_empty(target, tmp_path):
+    source = save_function(tmp_path / "in", lambda x: x[1:, : 2 * 10**9 : -1], x=[None, None])
+    rnnrewrite.convert(source, path := tmp_path / "out.onnx", target=target, verify="off")
+    x = normal(4, 3)
+    assert runner_of(path, target)({"x": x})["y0"].shape == x[1:, : 2 * 10**9 : -1].shape

@@ -52,9 +52,14 @@ class _Shortener:
         starts, ends, axes, steps = (self._setting(cut, position) for position in (1, 2, 3, 4))
         if None in (starts, ends, axes) or (steps is None and len(cut.input) > 4) or max(ends) < _TO_THE_END:
             return
-        ends = [np.iinfo(np.int64).max if end >= _TO_THE_END else end for end in ends]
+        # Going backwards, onnxruntime takes the largest integer for the start of the axis.
         parts = [
-            (start, end, axis, step)
+            (
+                start,
+                np.iinfo(np.int64).max if end >= _TO_THE_END and step > 0 else min(end, _TO_THE_END),
+                axis,
+                step,
+            )
             for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes))
             if start != 0 or end < _TO_THE_END or step != 1
         ]
