@@ -158,6 +158,18 @@ def test_a_microcontroller_has_no_list_that_grows(tmp_path):
     assert foretold(until_small(tmp_path), "litert-micro", tmp_path) == ["RR501"]
 
 
+def test_a_list_that_may_grow_but_is_long_enough_suits_tensorrt(tmp_path):
+    def cosines(x):
+        def step(at, rows):
+            return at + 1, rows.write(at, tf.cos(x[at]))
+
+        steps = tf.shape(x)[0]
+        rows = tf.TensorArray(tf.float32, steps, dynamic_size=True)
+        return tf.while_loop(lambda at, _: at < steps, step, (0, rows))[1].stack()
+
+    assert not foretold(save_function(tmp_path / "in", cosines, x=[None, 2]), "tensorrt", tmp_path)
+
+
 def with_a_head_of_svd():
     x = keras.Input([5, 3], name="x")
     return keras.Model(x, keras.ops.svd(keras.layers.LSTM(2, return_sequences=True)(x), compute_uv=False))

@@ -31,8 +31,14 @@ def prepare_loops(frozen: Frozen) -> None:
 
 def has_no_planned_end(stepping: Stepping) -> bool:
     """Whether a list grows to a length that TensorRT would not know before the loop runs."""
-    has_trip_count = stepping.graph.integers(stepping.graph.inputs(stepping.node)[1]) != [-1]
-    return stepping.grows_a_list() and (not has_trip_count or None in stepping.limits())
+    graph, limits = stepping.graph, stepping.limits()
+    long_enough = {
+        collected.position
+        for collected in stepping.collected()
+        if value_as_extent(graph, graph.inputs(collected.reserve)[1]) in limits - {None}
+    }
+    has_trip_count = graph.integers(graph.inputs(stepping.node)[1]) != [-1]
+    return bool(stepping.growing_lists() - long_enough) and (not has_trip_count or None in limits)
 
 
 def _narrow_counters(frozen: Frozen) -> None:

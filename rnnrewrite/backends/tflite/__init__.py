@@ -71,7 +71,7 @@ class Tflite(Backend):
             return f"{kind} on int64"
         if self.micro and kind == "Where":
             return "Where, whose size depends on values"
-        if self.micro and kind in LOOPS and Stepping.of(site.graph, site.node).grows_a_list():
+        if self.micro and kind in LOOPS and Stepping.of(site.graph, site.node).growing_lists():
             return "a loop with a list that grows"
         return super().lacks(site)
 

@@ -11,7 +11,7 @@ from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import CALLS
 from rnnrewrite.graph.raising.arrays import STATED_LENGTH
 from rnnrewrite.graph.trace import body_of, is_invariant
-from rnnrewrite.graph.values import BOOL, FLOAT_TYPES, RESOURCE, Node, attribute
+from rnnrewrite.graph.values import BOOL, FLOAT_TYPES, RESOURCE, VARIANT, Node, attribute
 
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", "Conv2D", "Conv3D")
 
@@ -106,11 +106,17 @@ class Stepping:
             ):
                 yield Collected(at, reserve, item, stacks)
 
-    def grows_a_list(self) -> bool:
-        """Whether it appends to a list, and is no recurrent layer, which may yet be lifted."""
-        writes = self.body.find("TensorListSetItem")
-        grows = any(attribute(write, "resize_if_index_out_of_bounds") for write in writes)
-        return grows and not self.looks_recurrent()
+    def growing_lists(self) -> set[int]:
+        """The variables that it appends to. None in a recurrent layer, which may yet be lifted."""
+        writes = (self.body.producer(result, "TensorListSetItem") for result in self.body.results)
+        growing = {
+            at
+            for at, write in enumerate(writes)
+            if write is not None and attribute(write, "resize_if_index_out_of_bounds")
+            # A vectorised loop prepares lists of lists, which it may never use.
+            if attribute(write, "element_dtype") != VARIANT
+        }
+        return set() if growing and self.looks_recurrent() else growing
 
     def lengths_of(self, sequence: Sequence) -> set[Extent]:
         """The ways in which the graph states how many steps a sequence has."""
