@@ -49,6 +49,15 @@ def test_an_embedding_of_keras_3_runs_and_counts_a_negative_id_from_the_end(tmp_
     np.testing.assert_allclose(scores, model(ids), atol=1e-5)
 
 
+def test_counts_of_a_tile_may_be_computed_from_sizes(tmp_path):
+    frames, x = keras.Input([None, 3], name="frames"), normal(2, 4, 3)
+    code = layers.GRU(2)(layers.UpSampling1D(2)(frames))
+    model, path = randomised(keras.Model(frames, layers.RepeatVector(3)(code))), tmp_path / "out.tflite"
+    source = export(model, tmp_path / "in", "cpu")
+    convert(source, path, target="litert-micro", input_shapes={"frames": x.shape}, verify="off")
+    np.testing.assert_allclose(runner_of(path, "litert-micro")({"frames": x})["y0"], model(x), atol=1e-5)
+
+
 def test_a_recurrent_layer_may_be_distributed_over_steps(tmp_path):
     frames, x = keras.Input([None, 3, 1], name="frames"), normal(2, 4, 3, 1)
     model = randomised(keras.Model(frames, layers.TimeDistributed(layers.GRU(2))(frames)))

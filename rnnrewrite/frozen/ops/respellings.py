@@ -262,17 +262,17 @@ def tile(site: Site) -> Expr | None:
 
 
 def tile_by_broadcasting(site: Site) -> Expr | None:
-    """TFLite Micro has no kernel for it."""
+    """TFLite Micro has no kernel for it. Counts that are computed from sizes become constants later."""
     value, counts = site.operands[0], site.integers(1)
-    for axis, count in enumerate(counts or ()):
-        if count != 1:
-            sizes = op("Shape", value)
+    rank = len(counts or site.shape() or ())
+    for axis in range(rank):
+        if counts is None or counts[axis] != 1:
+            sizes, count = op("Shape", value), ops.gather(ops.cast(site.operands[1], INT32), axis)
             before, rest = (op("Prod", ops.rows(sizes, *ends), 0) for ends in ((0, axis), (axis, None)))
             copies = op("BroadcastTo", ops.reshape(value, before, 1, rest), ops.vector(before, count, rest))
-            value = op(
-                "Reshape", copies, sizes * [count if at == axis else 1 for at in range(len(counts or ()))]
-            )
-    return value if counts else None
+            factors = ops.vector(*(count if at == axis else 1 for at in range(rank)))
+            value = op("Reshape", copies, sizes * factors)
+    return value if rank else None
 
 
 def squeeze(site: Site) -> Expr | None:
