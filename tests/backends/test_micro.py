@@ -110,6 +110,21 @@ def test_a_variable_that_changes_its_size_in_a_loop_is_not_taken_to_keep_it(tmp_
         on_micro(doubled, tmp_path, {"x": (2,)}, x=[None], times=np.int32([3]))
 
 
+def either_length(x):
+    return tf.cond(x[0] > 0, lambda: x[:2], lambda: x)
+
+
+def swapped(x):
+    shapes = tf.TensorShape([]), tf.TensorShape([None]), tf.TensorShape([None])
+    return tf.while_loop(lambda at, *_: at < 3, lambda at, a, b: (at + 1, b, a), (0, x, x[:2]), shapes)[1]
+
+
+@pytest.mark.parametrize("function", [either_length, swapped])
+def test_any_result_of_a_branch_or_a_loop_must_have_one_size(function, tmp_path):
+    with pytest.raises(RefusedError, match="needs fixed sizes"):
+        on_micro(lambda x: tf.reduce_sum(function(x), 0), tmp_path, {"x": (5,)}, x=[None])
+
+
 def test_integers_are_exact_or_the_call_fails(tmp_path):
     def on_integers(x):
         ranks = tf.one_hot(tf.cast(x[:, 0], tf.int64), 8)

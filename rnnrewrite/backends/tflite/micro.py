@@ -60,8 +60,8 @@ def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
         place = f"op {name} (tensor {result.name.decode().rpartition(';')[2]!r})"
         if name.replace("_", "") not in _REGISTRATIONS:
             raise RefusedError(f"TFLite Micro has no kernel for {place}; use --target litert")
-        has_shape = result.hasRank or result.shape is not None  # The quantizer sets only the shape.
-        if not has_shape or (result.shapeSignature is not None and -1 in result.shapeSignature):
+        is_fixed = all(_has_fixed_sizes(graph.tensors[index]) for index in operator.outputs)
+        if not is_fixed or (name == "IF" and _branches_differ(file, operator.builtinOptions)):
             raise RefusedError(f"TFLite Micro needs fixed sizes, and those of {place} depend on the values")
         if name not in _TAKE_INT64 and _computes_in_int64(file, graph, operator):
             raise RefusedError(
@@ -70,6 +70,19 @@ def fit_file(file: TfliteFile, frozen: Frozen) -> list[str]:
         needed.add(_REGISTRATIONS[name.replace("_", "")])
         _rescale_zeros([graph.tensors[index] for index in operator.inputs if index >= 0], result)
     return sorted(needed)
+
+
+def _has_fixed_sizes(tensor: Any) -> bool:
+    has_shape = tensor.hasRank or tensor.shape is not None  # The quantizer sets only the shape.
+    return has_shape and (tensor.shapeSignature is None or -1 not in tensor.shapeSignature)
+
+
+def _branches_differ(file: TfliteFile, options: Any) -> bool:
+    """Whether their results differ in size. The converter then records the shape of a scalar."""
+    branches = (file.model.subgraphs[at] for at in (options.thenSubgraphIndex, options.elseSubgraphIndex))
+    shapes = ([each.tensors[at].shape for at in each.outputs] for each in branches)
+    one, other = ([() if shape is None else tuple(shape) for shape in each] for each in shapes)
+    return one != other
 
 
 def _computes_in_int64(file: TfliteFile, graph: Any, operator: Any) -> bool:
