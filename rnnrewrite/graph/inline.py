@@ -26,6 +26,19 @@ def inline_calls(module: Module, calls: Iterable[Node] | None = None) -> None:
     module.settle()
 
 
+def inline_settled_branches(graph: Graph) -> bool:
+    """Replaces each If on a constant with the branch that it takes. Returns whether there was one."""
+    is_news = False
+    for node in list(graph.find("If", "StatelessIf")):
+        condition, *operands = graph.inputs(node)
+        if (choice := graph.constant(condition)) is not None and not choice.ndim:
+            taken = graph.module.functions[node.attr["then_branch" if choice else "else_branch"].func.name]
+            graph.set_inputs(node, [*operands, *graph.controls(node)])
+            _expand(graph, node, taken)
+            is_news = True
+    return is_news
+
+
 def _inline_into(graph: Graph, nodes: Iterable[Node]) -> None:
     module, pending = graph.module, list(nodes)
     while pending:

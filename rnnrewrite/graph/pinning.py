@@ -3,6 +3,7 @@
 TensorFlow takes a loop's shapes from what was recorded when it was traced, so they stay as open as they were.
 """
 
+import itertools
 import math
 from typing import Any, TypeAlias
 
@@ -25,13 +26,25 @@ def pin_sizes(module: Module) -> bool:
     """
     import tensorflow as tf
 
-    inference = _Inference()
-    with tf.Graph().as_default():
-        inference.through(module.top, [])
+    # The sizes around a branch come first, since they may show that it is never taken.
+    for depth in itertools.count():
+        inference = _Inference(depth)
+        with tf.Graph().as_default():
+            inference.through(module.top, [])
+        if inference.is_complete:
+            break
+        if _make_sizes_constant(inference.shapes):
+            return True
     is_news = False
     for graph, shapes in inference.shapes.items():
         is_news |= any(shape != graph.shape(tensor) for tensor, shape in shapes.items())
         _record(graph, shapes)
+    return _make_sizes_constant(inference.shapes) or is_news
+
+
+def _make_sizes_constant(inferred: dict[Graph, dict[Tensor, Shape | None]]) -> bool:
+    is_news = False
+    for graph, shapes in inferred.items():
         for node in graph.find("Shape", "Size"):
             shape = shapes.get(graph.inputs(node)[0])
             if shape is not None and len(sizes := [size for size in shape if size is not None]) == len(shape):
@@ -44,7 +57,10 @@ def pin_sizes(module: Module) -> bool:
 class _Inference:
     """Builds each node in TensorFlow's default graph, which infers its shapes."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        """How many more branches it enters, one within the other."""
+        self.is_complete = True
         self.shapes: dict[Graph, dict[Tensor, Shape | None]] = {}
 
     def through(self, graph: Graph, arguments: _Shapes) -> _Shapes:
@@ -78,8 +94,13 @@ class _Inference:
         return assumed
 
     def _through_branches(self, graph: Graph, node: Node, operands: _Shapes) -> _Shapes:
+        if not self.depth:
+            self.is_complete = False
+            return [None] * len(output_types(node))
         branches = (graph.module.functions[name] for name in graph.module.callees_of(node))
+        self.depth -= 1
         first, *others = (self.through(branch, operands[1:]) for branch in branches)
+        self.depth += 1
         for other in others:
             first = list(map(_common, first, other))
         return first

@@ -98,6 +98,18 @@ def test_fixed_sizes_reach_into_a_loop_that_stays_one_and_out_of_it(tmp_path):
     np.testing.assert_allclose(run(x=x)[0], twice_scanned(x), atol=1e-5)
 
 
+@pytest.mark.parametrize("steps", [2, 6])
+def test_sizes_need_not_fit_a_branch_that_they_rule_out(steps, tmp_path):
+    def four_steps(x):
+        def padded():
+            return tf.concat([x, tf.zeros([4 - tf.shape(x)[0], 3])], 0)
+
+        return tf.cond(tf.shape(x)[0] < 4, padded, lambda: tf.scan(tf.add, x[:4]) + x[4])
+
+    run, x = on_micro(four_steps, tmp_path, {"x": (steps, 3)}, x=[None, 3]), normal(steps, 3)
+    np.testing.assert_allclose(run(x=x)[0], four_steps(tf.constant(x)), atol=1e-6)
+
+
 def test_a_variable_that_changes_its_size_in_a_loop_is_not_taken_to_keep_it(tmp_path):
     def doubled(x, times):
         def step(at, rows):

@@ -8,6 +8,7 @@ from rnnrewrite.frozen.ops.spelling_out import spell_out
 from rnnrewrite.frozen.signature import Frozen
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, op
+from rnnrewrite.graph.inline import inline_settled_branches
 from rnnrewrite.graph.pinning import pin_sizes
 from rnnrewrite.graph.simplify import pass_sizes_into_functions
 
@@ -31,8 +32,10 @@ def _settle_sizes(frozen: Frozen) -> None:
     while is_news:
         lists_to_tensors(frozen, _write_row, kept=lists_of_open_sizes(frozen))
         frozen.fold_constants(lambda _: False)
-        pass_sizes_into_functions(frozen.module)
-        is_news = pin_sizes(frozen.module)
+        # The sizes may not fit a branch that they rule out, so that goes before they reach it.
+        if not any(map(inline_settled_branches, frozen.module.graphs)):
+            pass_sizes_into_functions(frozen.module)
+            is_news = pin_sizes(frozen.module)
         frozen.commit()
 
 
