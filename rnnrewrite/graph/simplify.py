@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnrewrite.errors import RefusedError, brief
 from rnnrewrite.graph import walk
 from rnnrewrite.graph.emit import dtype_of, replace
 from rnnrewrite.graph.expr import Constant, Expr, Leaf
@@ -94,11 +95,16 @@ def _fold_constants(graph: Graph, large: LargeArrays | None) -> None:
     if not frontier:
         return
     scratch = _as_top_graph(graph, graph.ancestors(node.name for node in frontier))
-    with imported(scratch), tf.compat.v1.Session(config=plain_cpu_config()) as session:
-        values = session.run(
-            [[f"{node.name}:{at}" for at in range(len(output_types(node)))] for node in frontier],
-            {f"{name}:0": array for name, array in fed.items() if name in scratch.top.nodes},
-        )
+    try:
+        with imported(scratch), tf.compat.v1.Session(config=plain_cpu_config()) as session:
+            values = session.run(
+                [[f"{node.name}:{at}" for at in range(len(output_types(node)))] for node in frontier],
+                {f"{name}:0": array for name, array in fed.items() if name in scratch.top.nodes},
+            )
+    except (ValueError, tf.errors.InvalidArgumentError) as error:
+        raise RefusedError(
+            f"an op or a check fails on any values at these sizes of the inputs: {brief(error)}"
+        ) from error
 
     def stored(node: Node, array: NDArray[Any]) -> Expr:
         if large is None or not is_large(array):

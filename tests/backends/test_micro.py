@@ -110,6 +110,14 @@ def test_sizes_need_not_fit_a_branch_that_they_rule_out(steps, tmp_path):
     np.testing.assert_allclose(run(x=x)[0], four_steps(tf.constant(x)), atol=1e-6)
 
 
+def test_sizes_at_which_every_call_would_fail_are_refused(tmp_path):
+    def with_positions(x):
+        return x + tf.gather(normal(3, 2), tf.range(tf.shape(x)[0]))
+
+    with pytest.raises(RefusedError, match="fails on any values at these sizes"):
+        on_micro(with_positions, tmp_path, {"x": (5, 2)}, x=[None, 2])
+
+
 def test_a_variable_that_changes_its_size_in_a_loop_is_not_taken_to_keep_it(tmp_path):
     def doubled(x, times):
         def step(at, rows):
@@ -150,6 +158,11 @@ def test_integers_are_exact_or_the_call_fails(tmp_path):
     for rounded in ([1, 2**24 + 1, 0], [2**23 + 1, 2**23 + 2, 0]):
         with pytest.raises(RuntimeError):
             run(x=np.int32([rounded, [0, 0, 0]]))
+
+
+def test_a_constant_that_a_float_would_round_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match=r"op GatherV2 .* a constant of 2\^24"):
+        on_micro(lambda x: tf.gather([5, 2**30 + 1], x), tmp_path, None, x=np.int32([0, 1]))
 
 
 def test_int64_is_refused_without_verification_too(tmp_path):

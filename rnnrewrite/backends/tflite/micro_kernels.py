@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rnnrewrite.errors import RefusedError
 from rnnrewrite.frozen.ops.demands import FIRST_ROUNDED_INTEGER
 from rnnrewrite.frozen.ops.enforcing import enforce
 from rnnrewrite.frozen.ops.expansions import operand_type
@@ -70,6 +71,11 @@ def _values(site: Site) -> list[int]:
 
 def _rounded_integers(site: Site) -> Iterator[Expr]:
     for position in _values(site) if _missing_type(site) == INT32 else ():
+        if any(abs(each) >= FIRST_ROUNDED_INTEGER for each in site.integers(position) or ()):
+            raise RefusedError(
+                f"TFLite Micro computes op {site.node.op} (node {site.node.name!r}) in floats, "
+                "and it has a constant of 2^24 or more; use --target litert"
+            )
         sizes = op("Abs", ops.cast(site.operands[position], FLOAT))
         is_total = site.node.op in ("Cumsum", "Sum")
         yield op("GreaterEqual", site.again(sizes) if is_total else sizes, FIRST_ROUNDED_INTEGER)
