@@ -95,4 +95,4 @@ class Rule(ABC, Generic[Subject]):
 
 def naming_op(error: str | Silent, op: str, *, in_place_of: str) -> str | Silent:
     """Puts the op that was found into a message that stands for several."""
-    return error if isinstance(error, Silent) else error.replace(in_place_of, op)
+    return error if isinstance(error, Silent) else op.join(error.rsplit(in_place_of, 1))

@@ -165,6 +165,16 @@ def test_a_constant_that_a_float_would_round_is_refused(tmp_path):
         on_micro(lambda x: tf.gather([5, 2**30 + 1], x), tmp_path, None, x=np.int32([0, 1]))
 
 
+def test_a_computed_index_picks_a_step_or_the_call_fails(tmp_path):
+    x = normal(2, 5, 3)
+    run = on_micro(lambda x, at: x[:, at[0]], tmp_path, None, x=x, at=np.int32([0]))
+    for at in (3, -2):
+        np.testing.assert_array_equal(run(x=x, at=np.int32([at]))[0], x[:, at])
+    for at in (5, -6):
+        with pytest.raises(RuntimeError):
+            run(x=x, at=np.int32([at]))
+
+
 def test_int64_is_refused_without_verification_too(tmp_path):
     with pytest.raises(RefusedError, match=r"op ADD .* on int64"):
         on_micro(lambda x: x + 1, tmp_path, None, x=np.int64([1, 2]))

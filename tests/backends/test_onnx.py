@@ -214,3 +214,20 @@ def test_the_functions_that_gelu_and_celu_are_made_of(name, tmp_path):
     source, x = save_function(tmp_path / "in", getattr(tf.math, name), x=[None]), normal(9, scale=2)
     got = load(rnnrewrite.convert(source, tmp_path / "out.onnx").output)(x=x)
     assert_outputs(got, np.float32([getattr(math, name)(value) for value in x]))
+
+
+@pytest.mark.parametrize(
+    ("reduce", "exact", "beyond"),
+    [
+        (tf.reduce_sum, np.int32([2**30, -7, 2**29 + 1]), np.int32([2**31 - 1, 5, 0])),
+        (tf.reduce_prod, np.int32([30_001, -30_003, 1]), np.int32([70_001, 70_003, 1])),
+        (tf.reduce_mean, np.int64([2**50 + 1, 2, 3]), np.int64([2**60 + 1, 2, 3])),
+    ],
+    ids=["a sum that wraps", "a product that wraps", "a mean that float64 rounds"],
+)
+def test_a_reduction_of_integers_is_exact_or_the_call_fails(reduce, exact, beyond, tmp_path):
+    rnnrewrite.convert(save_function(tmp_path / "in", reduce, x=exact), tmp_path / "out.onnx", verify="off")
+    run = load(tmp_path / "out.onnx")
+    assert run(x=exact)["y0"] == reduce(exact).numpy()
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(x=beyond)

@@ -204,6 +204,11 @@ def test_an_uncommon_op_is_foretold_and_the_advised_cut_converts(make, save, op,
     assert converted.exit_code == 0, converted.stderr
 
 
+def test_the_error_of_a_missing_kernel_names_its_op(tmp_path):
+    (finding,) = rnnrewrite.check(beam_search(tmp_path), target="litert").findings
+    assert finding.error.startswith("'tf.CTCBeamSearchDecoder' op")
+
+
 def test_an_error_is_the_targets_own_or_a_plain_sentence():
     printed = run("check", FIXTURES / "keras/cudnn-2.2.4.h5", "--target", "onnxruntime").stdout
     assert (

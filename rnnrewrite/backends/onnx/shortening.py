@@ -52,14 +52,8 @@ class _Shortener:
         starts, ends, axes, steps = (self._setting(cut, position) for position in (1, 2, 3, 4))
         if None in (starts, ends, axes) or (steps is None and len(cut.input) > 4) or max(ends) < _TO_THE_END:
             return
-        # Going backwards, onnxruntime takes the largest integer for the start of the axis.
         parts = [
-            (
-                start,
-                np.iinfo(np.int64).max if end >= _TO_THE_END and step > 0 else min(end, _TO_THE_END),
-                axis,
-                step,
-            )
+            (start, _open_end(end, step), axis, step)
             for start, end, axis, step in zip(starts, ends, axes, steps or [1] * len(axes))
             if start != 0 or end < _TO_THE_END or step != 1
         ]
@@ -112,6 +106,11 @@ class _Shortener:
         """Returns an operand that is a small constant, as a number or a list. Otherwise None."""
         constant = self.constants.get(node.input[position]) if position < len(node.input) else None
         return None if constant is None else constant.tolist()
+
+
+def _open_end(end: int, step: int) -> int:
+    """Going backwards, onnxruntime would take the largest integer for the start of the axis."""
+    return np.iinfo(np.int64).max if end >= _TO_THE_END and step > 0 else min(end, _TO_THE_END)
 
 
 def _become(node: Any, op_type: str, inputs: list[str]) -> None:

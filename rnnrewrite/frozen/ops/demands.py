@@ -9,13 +9,15 @@ from typing import TypeAlias
 
 from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.graph import ops
-from rnnrewrite.graph.expr import Expr, expr, op
-from rnnrewrite.graph.values import DOUBLE, FLOAT, INT32, INT64
+from rnnrewrite.graph.expr import Expr, Operation, expr, op
+from rnnrewrite.graph.values import BOOL, DOUBLE, FLOAT, INT32, INT64, attribute
 from rnnrewrite.recurrence.marker import MARKER_OP, describe
 
 Demand: TypeAlias = Callable[[Site], Iterator[Expr]]
 
 FIRST_ROUNDED_INTEGER = 2**24
+_BELOW_ROUNDING = 0.99
+"""A total in float32 may come out this much too small."""
 
 
 def _less(left: ops.Size, right: ops.Size) -> Iterator[Expr]:
@@ -204,6 +206,18 @@ def _exact_in_float32(site: Site) -> Iterator[Expr]:
         yield op("GreaterEqual", op("Abs", ops.cast(value, FLOAT)), FIRST_ROUNDED_INTEGER)
 
 
+def _exact_in_float64(site: Site) -> Iterator[Expr]:
+    """onnxruntime reduces integers in float64, which rounds an int64, and never wraps as TensorFlow does."""
+    limit = {INT32: 2.0**31, INT64: 2.0**53}.get(site.dtype())
+    graph, whole = site.graph, site.graph.inputs(site.node)[0]
+    are_sizes = graph.producer(graph.behind(whole, "GatherV2", "StridedSlice"), "Shape") is not None
+    are_flags = (cast := site.producer(0, "Cast")) is not None and attribute(cast, "SrcT") == BOOL
+    if limit and not (are_sizes or are_flags):
+        total = site.again(op("Abs", ops.cast(site.operands[0], FLOAT)))
+        estimate = Operation(total.op.replace("Mean", "Sum"), total.inputs, total.attrs)
+        yield op("GreaterEqual", estimate, limit * _BELOW_ROUNDING)
+
+
 def _something_to_choose(site: Site) -> Iterator[Expr]:
     for axis in site.integers(1) or ():
         yield from _less(site.size(axis), 1)
@@ -236,6 +250,11 @@ _DEMANDS: list[tuple[str, Runtime, Demand]] = [
     ("InvertPermutation", Runtime.ALL, _permutation),
     (MARKER_OP, Runtime.ALL, _a_step),
     ("Mean", Runtime.ONNX | Runtime.LITERT, _something_to_average),
+    (
+        "Mean Prod SegmentMean SegmentProd SegmentSum Sum UnsortedSegmentProd UnsortedSegmentSum",
+        Runtime.ONNX,
+        _exact_in_float64,
+    ),
     ("MirrorPad", Runtime.ALL, _room_to_mirror),
     ("Pow", Runtime.ONNX, _whole_power),
     ("Range", Runtime.OPENVINO, _step_towards_the_limit),

@@ -309,6 +309,23 @@ def new_axes(site: Site) -> Expr | None:
     return value
 
 
+def slice_at_fixed_sizes(site: Site) -> Expr | None:
+    """Gathers `x[:, t]` for a computed t. TFLite Micro slices only by constants."""
+    count, shrunk = site.known_size(0, 1), site.attribute("shrink_axis_mask", 0)
+    whole = site.attribute("begin_mask", 0) & site.attribute("end_mask", 0)
+    is_plain = not (site.attribute("new_axis_mask") or site.attribute("ellipsis_mask"))
+    takes_one = count and shrunk.bit_count() == 1 and shrunk | whole == (1 << count) - 1
+    if not (is_plain and takes_one and set(site.integers(3) or ()) == {1}) or site.producer(1, "Const"):
+        return new_axes(site)
+    axis = shrunk.bit_length() - 1
+    size, index = site.size(axis), ops.gather(site.operands[1], axis)
+    if (bounds := site.producer(1, "Pack")) is not None:
+        index = Leaf(site.graph.inputs(bounds)[axis])
+    index = index + ops.cast(op("Less", index, 0), INT32) * size
+    # An index out of range breaks a demand, but the gather would abort first.
+    return op("GatherV2", site.operands[0], op("Maximum", op("Minimum", index, size - 1), 0), axis)
+
+
 def ragged_to_dense(site: Site) -> Expr | None:
     """Pads rows that are given by their splits to the longest. Any other use of the op is left."""
     _, flat, default, *partitions = site.operands

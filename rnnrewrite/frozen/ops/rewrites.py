@@ -57,7 +57,8 @@ REWRITES = [
     Row("Softsign", _TFLITE, respell.softsign),
     Row("SparseSoftmaxCrossEntropyWithLogits", _ALL, respell.cross_entropy),
     Row("Squeeze", _TFLITE, respell.squeeze),
-    Row("StridedSlice", _TFLITE, respell.new_axes),
+    Row("StridedSlice", _LITERT, respell.new_axes),
+    Row("StridedSlice", _MICRO, respell.slice_at_fixed_sizes),
     Row(
         "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum",
         _ONNX,

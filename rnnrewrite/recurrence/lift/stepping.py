@@ -107,7 +107,7 @@ class Stepping:
                 yield Collected(at, reserve, item, stacks)
 
     def growing_lists(self) -> set[int]:
-        """The variables that it appends to. None in a recurrent layer, which may yet be lifted."""
+        """Returns the variables that it appends to. A recurrent layer has none: it may yet be lifted."""
         writes = (self.body.producer(result, "TensorListSetItem") for result in self.body.results)
         growing = {
             at
