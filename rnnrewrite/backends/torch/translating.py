@@ -32,6 +32,7 @@ from rnnrewrite.keras.passes.wiring import attention_operands, unpack
 
 _STEPWISE = catalog.ELEMENTWISE | {"Dense", "Embedding"}
 """They compute the same with or without a TimeDistributed around them."""
+_RECURRENT = catalog.RECURRENT | catalog.CONV_LSTM | {"Bidirectional"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class _Walker:
     def __init__(self, model: KerasModel, program: Program) -> None:
         self._program, self._release = program, model.release
         self._uses = Counter(call.layer for network in model.networks() for call in network.calls)
+        self._counts_steps = any(map(_counts_up, model.layers()))
         self._attached: dict[Network, dict[LayerOutput, Mask]] = {}
 
     def network(
@@ -139,9 +141,8 @@ class _Walker:
                 site.loses("the mask, in the statistics of a batch")
         if not takes_named_mask(layer) or not (mask := self._mask(named := flow.named(call), values)):
             return site
-        if isinstance(named, LayerOutput) and _may_be_short(named.call):
-            missing = f"{site.x.size(1)} - {mask.size(1)}"
-            mask = self._program.once(mask.becomes(f"F.pad({mask}, (0, {missing}))"), "mask")
+        if isinstance(named, LayerOutput) and self._counts_steps and layer.is_a(*_RECURRENT):
+            mask = self._program.once(_fitted(mask, site), "mask")
         return replace(site, mask=mask)
 
     def _site_of_operation(self, call: LayerCall, values: dict[LayerOutput, Expression]) -> CallSite:
@@ -261,6 +262,15 @@ def in_keras_3(call: LayerCall) -> LayerCall:
     return LayerCall(layer, [*call.args, call.kwargs.get("maxlen")])
 
 
-def _may_be_short(call: LayerCall) -> bool:
-    """Whether a mask ends with the longest row. cuDNN takes the steps after that for masked."""
-    return call.layer.config.get("function") == "sequence_mask" and call.kwargs.get("maxlen") is None
+def _counts_up(layer: Layer) -> bool:
+    """Whether it may make a mask from lengths. Tracing takes `sequence_mask` apart."""
+    return layer.config.get("function") == "sequence_mask" or layer.kind == "CountUpTo"
+
+
+def _fitted(mask: Expression, site: CallSite) -> Expression:
+    """Gives a mask the steps of its sequence. cuDNN takes those that are missing for masked."""
+    missing = f"{site.x.size(1)} - {mask.size(1)}"
+    if any(layer.config.get("go_backwards") for layer in site.layer.walk()):
+        # Keras's loop would cut a long one at its start, and cuDNN at its end.
+        missing = f"max({missing}, 0)"
+    return mask.becomes(f"F.pad({mask}, (0, {missing}))")

@@ -130,12 +130,22 @@ def test_operations_of_keras_3_give_its_answers(tmp_path):
 
 
 @pytest.mark.thorough
-def test_a_mask_from_lengths_may_end_before_the_sequence(tmp_path):
+@pytest.mark.parametrize(
+    "mask_of",
+    [
+        tf.sequence_mask,
+        lambda lengths: tf.sequence_mask(lengths, tf.reduce_max(lengths)),
+        lambda lengths: library(2).layers.Lambda(lambda n: tf.sequence_mask(n))(lengths),
+    ],
+    ids=["no length", "the longest", "in a Lambda"],
+)
+def test_a_mask_from_lengths_may_end_before_the_sequence(mask_of, tmp_path):
     keras = library(2)
     x, lengths = keras.Input((None, 3)), keras.Input((), dtype="int32")
-    model = randomised(keras.Model([x, lengths], keras.layers.GRU(2)(x, mask=tf.sequence_mask(lengths))))
+    layer = keras.layers.Bidirectional(keras.layers.GRU(2))
+    model = randomised(keras.Model([x, lengths], layer(x, mask=mask_of(lengths))))
     given, counts = normal(2, 6, 3), np.array([4, 2], "int32")
-    got = ported(model, tmp_path)(torch.from_numpy(given), torch.from_numpy(counts))
+    got = ported(model, tmp_path, verify="require")(torch.from_numpy(given), torch.from_numpy(counts))
     np.testing.assert_allclose(got.detach(), model([given[:, :4], counts]), atol=1e-5)
 
 
