@@ -72,6 +72,10 @@ class Backend(ABC):
         """Whether it has a better form for a loop that its runtime could run as it is."""
         return False
 
+    def under_xla(self) -> "Backend":
+        """Returns itself, less the forms that XLA cannot compile."""
+        return self
+
     def lower(self, recurrence: Recurrence) -> Result:
         return lower_to_loop(recurrence)
 

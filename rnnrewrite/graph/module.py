@@ -83,6 +83,11 @@ class Module:
         return bool(self.meta_graph.object_graph_def.nodes)
 
     @property
+    def must_compile(self) -> bool:
+        """Whether a function was saved with `jit_compile=True`, so that only XLA may run it."""
+        return any(attribute(graph.function, "_XlaMustCompile") for graph in self.functions.values())
+
+    @property
     def concrete_functions(self) -> Any:
         """The functions that Python can call once the model is loaded, by name."""
         return self.meta_graph.object_graph_def.concrete_functions

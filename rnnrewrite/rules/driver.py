@@ -3,7 +3,7 @@ structural check after each. Unlike in Grappler, a pass that fails stops the run
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -75,7 +75,7 @@ def parts_met_by(target: Target, model: Model) -> list[object]:
 def examine(
     parts: Sequence[object], settings: Settings, rules: Sequence[Rule[Any]] = RULES
 ) -> tuple[Finding, ...]:
-    journal = Journal()
+    journal, settings = Journal(), _heeding_xla(parts, settings)
     if not settings.target.has(Capability.TENSORFLOW):
         for module in _modules_to_lift(parts, settings):
             leave_out_shortcuts(module, lambda node: is_wanted(node, settings))
@@ -93,6 +93,7 @@ def examine(
 
 def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> None:
     """Edits the parts in place."""
+    settings = _heeding_xla(parts, settings)
     for module in _modules_to_lift(parts, settings):
         leave_out_shortcuts(module, lambda node: is_wanted(node, settings))
         if settings.defer_lowering:
@@ -105,6 +106,12 @@ def rewrite(parts: Sequence[object], settings: Settings, journal: Journal) -> No
         if not changed:
             return
     raise InternalError(f"the rewrites did not settle in {_MAX_ROUNDS} rounds; this is a bug in rnnrewrite")
+
+
+def _heeding_xla(parts: Sequence[object], settings: Settings) -> Settings:
+    if not any(isinstance(part, Module) and part.must_compile for part in parts):
+        return settings
+    return replace(settings, target=replace(settings.target, backend=settings.target.backend.under_xla()))
 
 
 def _modules_to_lift(parts: Sequence[object], settings: Settings) -> list[Module]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 import rnnrewrite
 from fixtures.make import export, randomised
 from rnnrewrite.backends.tensorflow.blocks import BLOCK
-from tests.support import assert_outputs, normal, ops_of
+from tests.support import assert_outputs, load, normal, ops_of, save_function
 
 
 def masked(cell, units, features, steps=None):
@@ -74,6 +74,16 @@ def test_loops_over_blocks_of_steps_compile_under_xla(in_blocks, steps):
     x, loaded = tf.constant(normal(2, steps, 3)), tf.saved_model.load(str(path))
     got = tf.function(loaded.serve, jit_compile=True)(x)
     assert_outputs({name: value.numpy() for name, value in got.items()}, model(x))
+
+
+def test_a_model_that_only_xla_may_run_still_runs_when_tuned_for_cpu(tmp_path):
+    model, x = masked("LSTM", 5, 3), normal(2, 4, 3)
+    variables = [each.value for each in model.variables]
+    source = save_function(
+        tmp_path / "in", tf.function(model, jit_compile=True), variables, x=[None, None, 3]
+    )
+    rnnrewrite.convert(source, tmp_path / "out", target="cpu", verify="off")
+    assert_outputs(load(tmp_path / "out")(x=x), model(x))
 
 
 def test_loops_over_blocks_of_steps_are_lifted_again(in_blocks, tmp_path):

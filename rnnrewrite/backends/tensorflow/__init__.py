@@ -37,6 +37,9 @@ class TensorFlow(Backend):
     def improves(self, loop_attributes: Mapping[str, object]) -> bool:
         return self.tunes_for_cpu and TUNED not in loop_attributes
 
+    def under_xla(self) -> Backend:
+        return TensorFlow(tunes_for_cpu=False)
+
     def lower(self, recurrence: Recurrence) -> Result:
         return requiring_a_step(lower_for_cpu if self.tunes_for_cpu else lower_to_blocks)(recurrence)
 
