@@ -3,10 +3,11 @@ from functools import cache, partial
 
 from rnnrewrite.graph import ops, walk
 from rnnrewrite.graph.emit import emitter_at
-from rnnrewrite.graph.expr import Leaf, expr
+from rnnrewrite.graph.expr import Expr, Leaf, expr, op
 from rnnrewrite.graph.extents import extent, measured
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import LOOPS, Module
+from rnnrewrite.graph.stated_masks import is_stated
 from rnnrewrite.graph.trace import InputTracer, Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute
 from rnnrewrite.recurrence import fit_mask
@@ -27,7 +28,9 @@ class UnfittedMask(Rule[Module]):
 
     ## Fix
     The mask is fitted to the input before the loop. Missing steps count as masked, and steps beyond the
-    input are cut. This happens before a backward layer reverses the mask, so that steps stay aligned.
+    input are cut. A mask that is an input, or is made from lengths, is cut before a backward layer
+    reverses it, so that steps stay aligned. One that is computed from the data is cut afterwards, as in
+    Keras's own loop, so such a model keeps its answers.
 
     A mask that is computed from the same input as the sequence is taken to fit, unless a convolution or
     a pooling changes the length of only one of them.
@@ -123,12 +126,18 @@ def _changes_length(node: Node) -> bool:
 def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:
     graph = stepping.graph
     tensor, was_reversed = _unreversed(stepping, mask)
-    flags, shape = Leaf(tensor, BOOL), graph.shape(mask.tensor) or ()
+    flags: Expr = Leaf(tensor, BOOL)
+    shape = graph.shape(mask.tensor) or ()
     sizes = [size or ops.size(flags, axis) for axis, size in enumerate(shape) if axis]
     # Measured at its origin, so that both directions of a layer end up with the same mask.
-    steps = extent(graph, inputs, 0)
-    fitted = fit_mask(
-        flags, expr(steps) if isinstance(steps, int) else ops.size(Leaf(steps[0]), steps[1]), *sizes
-    )
+    length = extent(graph, inputs, 0)
+    steps = expr(length) if isinstance(length, int) else ops.size(Leaf(length[0]), length[1])
+    if was_reversed and not is_stated(Value(graph, tensor)):
+        flags = _last_steps(flags, steps, rank=len(shape))
+    fitted = fit_mask(flags, steps, *sizes)
     fitted = ops.shaped(ops.reverse(fitted) if was_reversed else fitted, graph.size(inputs, 0), *shape[1:])
     graph.set_input(mask.unstacker, 0, emitter_at(graph, mask.unstacker)(fitted))
+
+
+def _last_steps(flags: Expr, steps: Expr, *, rank: int) -> Expr:
+    return ops.part(flags, 0, op("Maximum", ops.size(flags, 0) - steps, 0), -1, rank=rank)

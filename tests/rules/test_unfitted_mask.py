@@ -103,15 +103,10 @@ def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_f
         assert [code for code in codes(source, target) if code != "RR301"] == expected
 
 
-@pytest.mark.parametrize(
-    "mask_of",
-    [
-        lambda frames: frames[:, :, 0] > 0,
-        lambda frames: tf.sequence_mask(tf.math.count_nonzero(frames[:, :, 0] > 0, 1), tf.shape(frames)[1]),
-    ],
-    ids=["from values", "from lengths"],
-)
-def test_a_mask_from_before_a_shortening_convolution_is_cut(mask_of, tmp_path):
+def test_lengths_from_before_a_shortening_convolution_count_from_the_first_step(tmp_path):
+    def mask_of(frames):
+        return tf.sequence_mask(tf.math.count_nonzero(frames[:, :, 0] > 0, 1), tf.shape(frames)[1])
+
     frames = tf_keras.Input([None, 2], name="frames")
     shorter = tf_keras.layers.Conv1D(3, 2)(frames)
     layer = tf_keras.layers.SimpleRNN(4, go_backwards=True)
@@ -121,3 +116,37 @@ def test_a_mask_from_before_a_shortening_convolution_is_cut(mask_of, tmp_path):
     convolved = tf_keras.Model(frames, shorter)(X)
     expected = layer(convolved, mask=mask_of(tf.constant(X))[:, :4])
     assert_outputs(load(tmp_path / "out")(frames=X), [expected, convolved])
+
+
+def flags_from_before(library, shorten, steps=None):
+    """Builds a model whose mask always has more steps than its sequence."""
+    frames, layers = library.Input([steps, 2], name="frames"), library.layers
+    mask = (keras.ops if library is keras else tf).greater(frames[:, :, 0], 0.0)
+    both_ways = layers.Bidirectional(layers.GRU(3, return_sequences=True))
+    return randomised(library.Model(frames, both_ways(shorten(frames), mask=mask)))
+
+
+@pytest.mark.parametrize(
+    ("library", "steps", "source", "output"),
+    [
+        (keras, None, "in.keras", "out.onnx"),
+        (tf_keras, None, "in", "out"),
+        pytest.param(keras, None, "in", "out.tflite", marks=pytest.mark.thorough),
+        pytest.param(keras, 5, "in.keras", "out", marks=pytest.mark.thorough),
+        pytest.param(tf_keras, 5, "in.h5", "out.onnx", marks=pytest.mark.thorough),
+    ],
+)
+def test_flags_from_before_a_shortening_convolution_mean_what_they_do_in_keras(
+    library, steps, source, output, tmp_path
+):
+    model, source = flags_from_before(library, library.layers.Conv1D(3, 3), steps), tmp_path / source
+    model.save(source) if source.suffix else export(model, source, "cpu")
+    rnnrewrite.convert(source, tmp_path / output)
+    (got,) = load(tmp_path / output)(frames=X).values()
+    np.testing.assert_allclose(got, model.predict(X, verbose=0), atol=2e-5)
+
+
+def test_a_backward_layer_under_flags_that_are_too_long_for_an_unseen_reason_is_refused(tmp_path):
+    source = export(flags_from_before(keras, keras.layers.Cropping1D([0, 2])), tmp_path / "in", "cpu")
+    with pytest.raises(rnnrewrite.MismatchError):
+        rnnrewrite.convert(source, tmp_path / "out.onnx")

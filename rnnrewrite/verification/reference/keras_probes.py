@@ -1,11 +1,13 @@
 """Puts a probe around each recurrent layer of a built Keras model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import tensorflow as tf
 
+from rnnrewrite.graph import walk
+from rnnrewrite.graph.stated_masks import ops_show_stated
 from rnnrewrite.support.keras_internals import all_layers
 from rnnrewrite.verification.reference import Probe
 
@@ -57,11 +59,21 @@ def _through(function: Callable[[Any], Any], tensor: Any) -> Any:
 
 
 def _fitted(mask: Any, sequence: Any, axis: int) -> Any:
-    """Cuts a mask to the steps of a sequence, or extends it with masked steps."""
+    """Extends a mask with masked steps to those of a sequence, and cuts one that the caller states."""
     if mask is None or not mask.shape.rank or mask.shape.rank < 2:
         return mask
-    steps = tf.shape(sequence)[axis]
+    steps, known = tf.shape(sequence)[axis], sequence.shape[axis]
+    if not ops_show_stated(partial(_ops_behind, mask)):
+        steps = tf.maximum(steps, tf.shape(mask)[axis])
+        known = known and max(known, mask.shape[axis] or 0)
     padding = [[0, steps if at == axis else 0] for at in range(mask.shape.rank)]
     fitted = tf.gather(tf.pad(mask, padding), tf.range(steps), axis=axis)
-    fitted.set_shape([sequence.shape[axis] if at == axis else size for at, size in enumerate(mask.shape)])
+    fitted.set_shape([known if at == axis else size for at, size in enumerate(mask.shape)])
     return fitted
+
+
+def _ops_behind(tensor: Any, through: Container[str]) -> Iterator[str]:
+    def makers(node: Any) -> list[Any]:
+        return [operand.op for operand in node.inputs] if node.type in through else []
+
+    return (node.type for node in walk.reachable([tensor.op], makers))

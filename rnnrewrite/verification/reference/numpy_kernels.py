@@ -16,6 +16,7 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import messages
+from rnnrewrite.graph.stated_masks import is_stated
 from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, INT64, Node, attribute, numpy_type
 from rnnrewrite.options import GateOrder
@@ -152,7 +153,8 @@ class NumpyKernels:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
             operands = [graph.inputs(reversal)[0] if backward else flags, graph.inputs(sequence)[0]]
-            (fit,) = self._call(partial(_fit_to_sequence, backward), operands, [BOOL])
+            fitting = partial(_fit_to_sequence, backward, is_stated(Value(graph, flags)))
+            (fit,) = self._call(fitting, operands, [BOOL])
             graph.set_inputs(node, [emitter_at(graph, node)(op("Identity", fit)), *node.input[1:]])
 
 
@@ -190,8 +192,9 @@ def _reverse(axis: int, x: Array, mask: Array) -> Array:
     return reverse_valid_steps(x, np.moveaxis(fitted(mask, x.shape[axis], axis), axis, 1), axis)
 
 
-def _fit_to_sequence(backward: bool, mask: Array, sequence: Array) -> Array:
-    return fitted(mask, len(sequence), 0)[:: -1 if backward else 1]
+def _fit_to_sequence(backward: bool, cuts: bool, mask: Array, sequence: Array) -> Array:
+    steps = len(sequence) if cuts else max(len(sequence), len(mask))
+    return fitted(mask, steps, 0)[:: -1 if backward else 1]
 
 
 def _convert_params(name: str, cudnn: Cudnn, layers: Any, units: Any, features: Any, *given: Array) -> Any:
