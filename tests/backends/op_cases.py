@@ -564,6 +564,33 @@ def summed_in_a_loop(x, read=lambda row: row):
     return tf.while_loop(lambda at, *_: at < rows.size(), body, start)[2].stack()
 
 
+def weighed_from_the_third_row(x):
+    """A bare While, whose first two variables are no counter from 0 and no limit."""
+    start = [tf.constant(2), tf.constant(1), tf.zeros(4), x]
+    specs = [tf.TensorSpec.from_tensor(each) for each in start]
+
+    def test(at, stride, total, rows):
+        return at < tf.shape(rows)[0]
+
+    def step(at, stride, total, rows):
+        return at + stride, stride, total + rows[at] * tf.cast(at, tf.float32), rows
+
+    cond, body = (tf.function(each, autograph=False).get_concrete_function(*specs) for each in (test, step))
+    for function in (cond, body):
+        function.add_to_graph()
+    end, _, total, _ = raw.While(input=start, cond=cond, body=body)
+    return [end, total]
+
+
+def calling_the_same_inside_a_loop_and_out(x):
+    """Once the calls are expanded, nodes of the body have the names of nodes outside it."""
+    scaled = tf.function(lambda value, factor: value * factor + 1)
+    first = scaled(x, tf.constant(3.0))
+    return tf.while_loop(lambda at, _: at < 3, lambda at, y: (at + 1, tf.tanh(scaled(y, first))), (0, first))[
+        1
+    ]
+
+
 case("Assert", asserted, POSITIVE, POSITIVE * 100, spoiled(POSITIVE, NAN), f())
 case("assert_non_negative", guarded, POSITIVE, -POSITIVE, f())
 case("CheckNumerics", lambda x: tf.tanh(tf.debugging.check_numerics(x, "bad")), *ROWS)
@@ -578,6 +605,8 @@ case(
     spoiled(POSITIVE * 100, -1, 0),
 )
 case("StatelessWhile", summed_in_a_loop, *SHAPES[:-1])
+case("a bare While", weighed_from_the_third_row, normal(5, 4), *SHAPES)
+case("namesakes in a loop", calling_the_same_inside_a_loop_and_out, *SHAPES)
 case("Assert in a loop", lambda x: summed_in_a_loop(x, asserted), *SHAPES[:-1], spoiled(MATRIX, 99))
 case("Rank", lambda x: raw.Rank(input=x), *SHAPES)
 case("L2Loss", tf.nn.l2_loss, *ROWS)

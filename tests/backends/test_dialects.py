@@ -1,6 +1,7 @@
 """What each reader of ONNX is given. CUDA's and TensorRT's rules are from their source."""
 
 import keras
+import numpy as np
 import onnx
 import pytest
 import tensorflow as tf
@@ -83,3 +84,9 @@ def test_tensorrt_refuses_a_loop_that_collects_without_a_trip_count(tmp_path):
     source = save_function(tmp_path / "in", halvings, x=[4])
     with pytest.raises(RefusedError, match="no trip count"):
         convert(source, tmp_path / "out.onnx", target="tensorrt", verify="off")
+
+
+def test_tensorrt_takes_a_symmetric_padding(tmp_path):
+    source = save_function(tmp_path / "in", lambda x: tf.pad(x, [[3, 1], [0, 2]], "SYMMETRIC"), x=[None, 2])
+    done, x = convert(source, tmp_path / "out.onnx", target="tensorrt"), normal(3, 2)
+    assert_outputs(load(done.output)(x=x), [np.pad(x, [[3, 1], [0, 2]], "symmetric")])

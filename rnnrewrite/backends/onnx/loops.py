@@ -8,16 +8,18 @@ from rnnrewrite.frozen.lists import lists_to_tensors
 from rnnrewrite.frozen.signature import Frozen
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import emitter_at, replace
-from rnnrewrite.graph.expr import Expr, Leaf, op
+from rnnrewrite.graph.expr import Block, ControlFlow, Expr, Leaf, Parameter, expr, op
 from rnnrewrite.graph.extents import value_as_extent
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.inline import inline_calls
 from rnnrewrite.graph.module import LOOPS
-from rnnrewrite.graph.trace import body_of
-from rnnrewrite.graph.values import INT32, Node, plain_node
+from rnnrewrite.graph.trace import body_of, is_invariant
+from rnnrewrite.graph.values import BOOL, INT32, Node, plain_node
 from rnnrewrite.recurrence.lift.stepping import Collected, Stepping
 
 
 def prepare_loops(frozen: Frozen) -> None:
+    _lead_with_counters(frozen)
     scans = set()
     for graph, node in list(frozen.module.find(*LOOPS)):
         stepping = Stepping.of(graph, node)
@@ -26,7 +28,7 @@ def prepare_loops(frozen: Frozen) -> None:
     frozen.commit()
     lists_to_tensors(frozen, _write_row, kept=scans)
     _narrow_counters(frozen)
-    _name_arguments_apart(frozen)
+    frozen.commit()
 
 
 def has_no_planned_end(stepping: Stepping) -> bool:
@@ -41,6 +43,42 @@ def has_no_planned_end(stepping: Stepping) -> bool:
     return bool(stepping.growing_lists() - long_enough) and (not has_trip_count or None in limits)
 
 
+def _lead_with_counters(frozen: Frozen) -> None:
+    """Adds a counter and its limit to each bare `While`. tf2onnx takes any first two variables for those."""
+    bare = [each for each in frozen.module.find(*LOOPS) if not _leads_with_counter(*each)]
+    for graph, node in bare:
+        operands, types = graph.inputs(node), list(node.attr["T"].list.type)
+        variables = [Parameter(graph.shape(graph.output(node, at))) for at in range(len(operands))]
+        test, step = (
+            op("PartitionedCall", *variables, f=node.attr[role], Tout=results)
+            for role, results in (("cond", [BOOL]), ("body", types))
+        )
+        own = (counter := Parameter(()), limit := Parameter(()), *variables)
+        blocks = {
+            "cond": Block(own, (test,)),
+            "body": Block(own, (counter + 1, limit, *(step[at] for at in range(len(types))))),
+        }
+        counted = ControlFlow(node.op, (expr(0), expr(-1), *map(Leaf, operands)), {}, blocks)
+        replace(graph, node, {at: counted[2 + at] for at in range(len(types))})
+    if bare:
+        frozen.module.settle()
+        inline_calls(frozen.module)
+        frozen.commit()
+
+
+def _leads_with_counter(graph: Graph, node: Node) -> bool:
+    """Whether the first two variables only count the steps and limit them, as those of `tf.while_loop` do."""
+    operands, stepping = graph.inputs(node), Stepping.of(graph, node)
+    if len(operands) < 3 or 0 not in stepping.clocks or not is_invariant(stepping.body, 1):
+        return False
+    condition = graph.module.functions[node.attr["cond"].func.name]
+    counter, limit, *_ = map(Tensor, condition.arguments)
+    tests = [(each.op, *map(condition.source, condition.inputs(each))) for each in condition.readers(counter)]
+    is_limited = tests == [("Less", counter, limit)] if tests else graph.integers(operands[1]) == [-1]
+    results, exposed = (graph.output(node, at) for at in (0, 1)), set(map(graph.source, graph.exposed()))
+    return is_limited and not any(each in exposed or graph.readers(each) for each in results)
+
+
 def _narrow_counters(frozen: Frozen) -> None:
     """Casts a body's counter and its limit back to their type, since tf2onnx makes them int64."""
     for body in dict.fromkeys(body_of(graph, node) for graph, node in frozen.module.find(*LOOPS)):
@@ -52,15 +90,6 @@ def _narrow_counters(frozen: Frozen) -> None:
                 new = body.output(body.add(cast))
                 for reader in readers:
                     body.set_inputs(reader, [new if each == old else each for each in body.inputs(reader)])
-
-
-def _name_arguments_apart(frozen: Frozen) -> None:
-    """Renames all arguments: tf2onnx binds those of a branch by name, in the functions within it too."""
-    for number, graph in enumerate(frozen.module.functions.values()):
-        for argument in graph.function.signature.input_arg:
-            old, argument.name = argument.name, f"function_{number}_{argument.name}"
-            graph.redirect(Tensor(old), Tensor(argument.name))
-    frozen.commit()
 
 
 def _write_row(rows: Expr, index: Expr, row: Expr, _rank: int) -> Expr:

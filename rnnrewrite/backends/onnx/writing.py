@@ -13,6 +13,7 @@ from rnnrewrite.backends.onnx.canonical import all_graphs, canonicalize
 from rnnrewrite.backends.onnx.comparisons import compare_by_less
 from rnnrewrite.backends.onnx.dialect import Dialect
 from rnnrewrite.backends.onnx.loops import prepare_loops
+from rnnrewrite.backends.onnx.names import named_apart
 from rnnrewrite.backends.onnx.nodes import write_recurrent_nodes
 from rnnrewrite.backends.onnx.noise import remove_seeds
 from rnnrewrite.backends.onnx.quantize import quantized
@@ -171,6 +172,7 @@ def _convert(frozen: Frozen, opset: int) -> tuple[Any, dict[str, str]]:
     outputs = {key: Emitter(graph, "output")(op("Identity", Leaf(t))) for key, t in frozen.outputs.items()}
     inputs = [*frozen.inputs.values(), *map(Tensor, frozen.large)]
     names = {_name(tensor): key for key, tensor in (frozen.inputs | outputs).items()}
+    frozen.module = named_apart(frozen.module)
     try:
         with imported(frozen.module) as live, _failed_nodes() as failed, no_thresholded_relu():
             converted = tfonnx.process_tf_graph(

@@ -21,6 +21,20 @@ def reverse(site: Site) -> Expr | None:
     return value if axes else None
 
 
+def symmetric_padding(site: Site) -> Expr | None:
+    """ONNX has no such mode, and tf2onnx's way round takes Compress, which TensorRT lacks."""
+    value, widths = site.operands[0], site.integers(1)
+    if site.attribute("mode") != "SYMMETRIC" or widths is None:
+        return None
+    for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
+        if before or after:
+            size = expr(site.size(axis))
+            places = op("Range", -before, size + after, 1)
+            inside = op("Minimum", op("Maximum", places, -1 - places), 2 * size - 1 - places)
+            value = op("GatherV2", value, inside, axis)
+    return value
+
+
 def softplus(site: Site) -> Expr:
     """TFLite's converter writes log(1 + exp(x)), which is infinite from x = 89 on."""
     (x,) = site.operands

@@ -37,6 +37,7 @@ REWRITES = [
     Row("Gather GatherV2", _MICRO, respell.gather_within_bounds),
     Row("MatrixBandPart", _ONNX, respell.band),
     Row("MatrixDiag MatrixDiagV3", _ONNX, respell.diagonal),
+    Row("MirrorPad", _ONNX, respell.symmetric_padding),
     Row("Mul", _TFLITE, respell.times_zero),
     Row("OneHot", _ONNX, respell.one_hot),
     Row("OneHot", _MICRO, respell.one_hot_by_comparing),
