@@ -591,6 +591,11 @@ def calling_the_same_inside_a_loop_and_out(x):
     ]
 
 
+def joined_in_a_settled_branch(x):
+    axis, choice = tf.where(True, 1, 0), tf.equal(tf.constant(1) + 1, 2)
+    return tf.cond(choice, lambda: tf.concat([x, -x], axis), lambda: tf.concat([-x, x], axis))
+
+
 case("Assert", asserted, POSITIVE, POSITIVE * 100, spoiled(POSITIVE, NAN), f())
 case("assert_non_negative", guarded, POSITIVE, -POSITIVE, f())
 case("CheckNumerics", lambda x: tf.tanh(tf.debugging.check_numerics(x, "bad")), *ROWS)
@@ -607,6 +612,7 @@ case(
 case("StatelessWhile", summed_in_a_loop, *SHAPES[:-1])
 case("a bare While", weighed_from_the_third_row, normal(5, 4), *SHAPES)
 case("namesakes in a loop", calling_the_same_inside_a_loop_and_out, *SHAPES)
+case("an axis from outside a settled branch", joined_in_a_settled_branch, *SHAPES)
 case("Assert in a loop", lambda x: summed_in_a_loop(x, asserted), *SHAPES[:-1], spoiled(MATRIX, 99))
 case("Rank", lambda x: raw.Rank(input=x), *SHAPES)
 case("L2Loss", tf.nn.l2_loss, *ROWS)

@@ -31,6 +31,7 @@ from rnnrewrite.graph import ops
 from rnnrewrite.graph.emit import Emitter, replace
 from rnnrewrite.graph.expr import Leaf, op
 from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.inline import inline_settled_branches
 from rnnrewrite.graph.live import imported
 from rnnrewrite.graph.module import BRANCHES, LOOPS
 from rnnrewrite.graph.values import BFLOAT16, BOOL, FLOAT, INT32, INT64, attribute
@@ -65,7 +66,7 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
         widen_to_float32(frozen)
     if dialect.plans_ahead:
         _count_in_floats(frozen)
-    frozen.fold_constants(lambda reader: reader.op in (*LOOPS, *BRANCHES) or "Conv" in reader.op)
+    _fold_constants(frozen)
     require_convertible(frozen, Runtime.ONNX)
     _write(frozen, path, dialect, options, layers)
     try:
@@ -73,6 +74,15 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
         start_session(path)
     except Exception as error:
         raise RefusedError(f"tf2onnx wrote a graph that onnxruntime cannot load: {brief(error)}") from error
+
+
+def _fold_constants(frozen: Frozen) -> None:
+    """Takes the branches that constants choose, too: an axis must be a constant where it is used."""
+    is_news = True
+    while is_news:
+        frozen.fold_constants(lambda reader: reader.op in (*LOOPS, *BRANCHES) or "Conv" in reader.op)
+        if is_news := any(map(inline_settled_branches, frozen.module.graphs)):
+            frozen.commit()
 
 
 def _write(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions, layers: str) -> None:
