@@ -596,6 +596,13 @@ def joined_in_a_settled_branch(x):
     return tf.cond(choice, lambda: tf.concat([x, -x], axis), lambda: tf.concat([-x, x], axis))
 
 
+def with_the_last_two_values(x):
+    def step(at, last, before, oldest):
+        return at + 1, tf.tanh(last + 2 * before - oldest), last, before
+
+    return tf.while_loop(lambda at, *_: at < 4, step, (0, x, -x, x * x))[1:]
+
+
 case("Assert", asserted, POSITIVE, POSITIVE * 100, spoiled(POSITIVE, NAN), f())
 case("assert_non_negative", guarded, POSITIVE, -POSITIVE, f())
 case("CheckNumerics", lambda x: tf.tanh(tf.debugging.check_numerics(x, "bad")), *ROWS)
@@ -613,6 +620,7 @@ case("StatelessWhile", summed_in_a_loop, *SHAPES[:-1])
 case("a bare While", weighed_from_the_third_row, normal(5, 4), *SHAPES)
 case("namesakes in a loop", calling_the_same_inside_a_loop_and_out, *SHAPES)
 case("an axis from outside a settled branch", joined_in_a_settled_branch, *SHAPES)
+case("variables that move along in a loop", with_the_last_two_values, *SHAPES)
 case("Assert in a loop", lambda x: summed_in_a_loop(x, asserted), *SHAPES[:-1], spoiled(MATRIX, 99))
 case("Rank", lambda x: raw.Rank(input=x), *SHAPES)
 case("L2Loss", tf.nn.l2_loss, *ROWS)

@@ -53,7 +53,7 @@ def _looking_for_nan(folder, names):
 def lacking_ops(folder, names, runtime):
     """Returns, for each subject that has any, the ops that `check` finds."""
     found = defaultdict(set)
-    for _, node in lacking_nodes(_module(folder), runtime):
+    for node in (site.node for site in lacking_nodes(_module(folder), runtime)):
         for name in (name for name in names if tag(name) in node.name or len(names) == 1):
             found[name].add("float64" if attribute(node, "T") == DOUBLE else f"`{node.op}`")
     return {name: "lacks " + ", ".join(sorted(ops)) for name, ops in found.items()}

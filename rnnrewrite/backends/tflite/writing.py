@@ -1,6 +1,7 @@
 """Writes TFLite. Recurrent layers are ours to lower; TensorFlow's converter translates the graph."""
 
 import re
+from copy import copy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -51,6 +52,8 @@ def write_tflite(frozen: Frozen, path: Path, options: ExportOptions, *, for_micr
     large_weights.make_constants(file, frozen, weights)
     write_fused_lstms(file)
     _remove_seeds(file)
+    if not for_micro:
+        _copy_moved_variables(file)
     if options.quantize is Precision.INT8 and not options.calibration:
         store_as_int8(file, for_micro=for_micro)
     _require_builtins(file, frozen)
@@ -104,6 +107,19 @@ def _remove_seeds(file: TfliteFile) -> None:
     for _, operator in file.operators():
         if isinstance(operator.builtinOptions, schema.RandomOptionsT):
             operator.builtinOptions.seed = operator.builtinOptions.seed2 = 0
+
+
+def _copy_moved_variables(file: TfliteFile) -> None:
+    """LiteRT updates a loop's variables one by one, so one that takes another's value would get the new one."""
+    loops = [operator for _, operator in file.operators() if file.builtin_name(operator) == "WHILE"]
+    for body in (file.model.subgraphs[loop.builtinOptions.bodySubgraphIndex] for loop in loops):
+        body.outputs, variables = list(body.outputs), list(body.inputs)
+        for position, index in enumerate(body.outputs):
+            if index in variables[:position] and body.tensors[index].type != schema.TensorType.STRING:
+                body.outputs[position] = len(body.tensors)
+                body.tensors.append(copy(body.tensors[index]))
+                copying = file.operator("CAST", [index], [body.outputs[position]])
+                body.operators = [*(body.operators or ()), copying]
 
 
 def _refusal(error: Exception, frozen: Frozen) -> RefusedError:
