@@ -110,7 +110,7 @@ def _remove_seeds(file: TfliteFile) -> None:
 
 
 def _copy_moved_variables(file: TfliteFile) -> None:
-    """LiteRT updates a loop's variables one by one, so one that takes another's value would get the new one."""
+    """LiteRT updates a loop's variables in order, so one that takes an earlier one's value needs a copy."""
     loops = [operator for _, operator in file.operators() if file.builtin_name(operator) == "WHILE"]
     for body in (file.model.subgraphs[loop.builtinOptions.bodySubgraphIndex] for loop in loops):
         body.outputs, variables = list(body.outputs), list(body.inputs)
