@@ -224,3 +224,15 @@ def test_an_op_that_only_litert_has_is_refused(tmp_path):
     source = save_function(tmp_path / "in", lambda x: tf.reduce_prod(x, 1), x=[1, 5])
     with pytest.raises(RefusedError, match="no kernel for op REDUCE_PROD"):
         convert(source, tmp_path / "out.tflite", target="litert-micro")
+
+
+def test_signs_and_whole_powers_need_no_kernel_of_their_own(tmp_path):
+    def function(x):
+        return [tf.sign(x), x**3, x**-2, tf.pow(x[:1], [4.0, 4.0]), tf.sign(tf.cast(x[:3], tf.int32)) ** 3]
+
+    x = np.float32([-2.5, 0.5, 3, np.nan])
+    source = save_function(tmp_path / "in", function, x=[4])
+    done = convert(source, tmp_path / "out.tflite", target="litert-micro", verify="off")
+    got = runner_of(done.output, "litert-micro")({"x": x})
+    for at, expected in enumerate([np.sign(x), x**3, x**-2, np.full(2, 2.5**4), [-1, 0, 1]]):
+        np.testing.assert_allclose(got[f"y{at}"], expected, rtol=1e-6)

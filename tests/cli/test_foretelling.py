@@ -47,6 +47,20 @@ def test_fixtures(name, target, tmp_path):
     foretold(FIXTURES / name, target, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        tf.reduce_prod,
+        lambda x: x**1.5,
+        tf.linalg.diag,
+        lambda x: tf.tensor_scatter_nd_add(x, [[1]], x[:1]),
+    ],
+    ids=["product", "power", "diagonal", "scatter"],
+)
+def test_what_a_microcontroller_lacks_at_any_size(function, tmp_path):
+    assert foretold(save_function(tmp_path / "in", function, x=[3]), "litert-micro", tmp_path) == ["RR501"]
+
+
 class Doubling(keras.layers.Layer):
     def call(self, x):
         return 2 * x

@@ -8,6 +8,7 @@ from rnnrewrite.backends.tflite.inside import open_inside
 from rnnrewrite.backends.tflite.running import open_tflite
 from rnnrewrite.frozen.noise import keep_draws_apart
 from rnnrewrite.frozen.ops.enforcing import enforce_demands
+from rnnrewrite.frozen.ops.respellings import plain_exponent
 from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.frozen.ops.spelling_out import replace_idioms
 from rnnrewrite.frozen.signature import Frozen
@@ -33,15 +34,18 @@ _ERRORS: dict[str, str | Silent] = {
     "RR501": _NO_BUILTIN.format("..."),
 }
 _NOT_IN_MICRO = """
-    Acos Angle Asin Atan Atan2 Bincount BitwiseAnd BitwiseOr BitwiseXor Cholesky Conv3D Conv3DBackpropInputV2
-    CTCGreedyDecoder DenseBincount IntegerLookup LogMatrixDeterminant LRN MatrixDeterminant MatrixInverse
-    MatrixSolve MatrixTriangularSolve NonMaxSuppressionV3 RaggedTensorToTensor ScatterNd SegmentMax
-    SegmentMean SegmentMin SegmentProd SegmentSum TopKV2 Unique UnsortedSegmentMax UnsortedSegmentMin
-    UnsortedSegmentProd UnsortedSegmentSum
+    Acos Angle Asin Atan Atan2 Bincount Bitcast BitwiseAnd BitwiseOr BitwiseXor Cholesky Conv3D
+    Conv3DBackpropInputV2 CTCGreedyDecoder DenseBincount IntegerLookup InvertPermutation LeftShift
+    LogMatrixDeterminant LRN MatrixDeterminant MatrixDiag MatrixDiagV3 MatrixInverse MatrixSolve
+    MatrixTriangularSolve NonMaxSuppressionV3 RaggedTensorToTensor RightShift ScatterNd SegmentMax SegmentMean
+    SegmentMin SegmentProd SegmentSum SparseSegmentMean SparseSegmentSqrtN SparseSegmentSum SparseToDense
+    TensorScatterAdd TensorScatterSub TopKV2 Unique UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd
+    UnsortedSegmentSum
 """.split()
 """`IntegerLookup` stands for Keras's layer, whose table is of int64."""
 _INDEX_TYPES = {"Cast": "SrcT", "GatherV2": "Tindices", "LookupTableFindV2": "Tin", "OneHot": "TI"}
 _INDEX_TYPES |= dict.fromkeys(("ArgMax", "ArgMin"), "output_type")
+_INDEX_TYPES |= dict.fromkeys("Abs Div FloorDiv FloorMod Mod Sign TruncateDiv TruncateMod".split(), "T")
 """The attribute that holds the type of an op's whole numbers. Those that may be left out default to int64."""
 
 
@@ -66,14 +70,7 @@ class Tflite(Backend):
         return frozenset(_NOT_IN_MICRO if self.micro else ())
 
     def lacks(self, site: Site) -> str | None:
-        kind = site.node.op
-        if self.micro and kind in _INDEX_TYPES and site.attribute(_INDEX_TYPES[kind], INT64) == INT64:
-            return f"{kind} on int64"
-        if self.micro and kind == "Where":
-            return "Where, whose size depends on values"
-        if self.micro and kind in LOOPS and Stepping.of(site.graph, site.node).growing_lists():
-            return "a loop with a list that grows"
-        return super().lacks(site)
+        return super().lacks(site) or (_lacking_in_micro(site) if self.micro else None)
 
     def refusal(self, dtype: int) -> str | None:
         if dtype == DOUBLE:
@@ -108,3 +105,17 @@ class Tflite(Backend):
 
             return {DEFAULT_SIGNATURE: open_micro(path)}
         return {DEFAULT_SIGNATURE: open_tflite(path)}
+
+
+def _lacking_in_micro(site: Site) -> str | None:
+    """Judges the ops that it has for some operands, or that sizes may fold away."""
+    kind = site.node.op
+    if kind in _INDEX_TYPES and site.attribute(_INDEX_TYPES[kind], INT64) == INT64:
+        return f"{kind} on int64"
+    if kind == "Where":
+        return "Where, whose size depends on values"
+    if kind in LOOPS and Stepping.of(site.graph, site.node).growing_lists():
+        return "a loop with a list that grows"
+    if kind == "Pow" and plain_exponent(site) is None:
+        return "Pow with an exponent that is not a small whole number or a half"
+    return kind if kind == "Prod" else None

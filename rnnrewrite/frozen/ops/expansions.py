@@ -34,6 +34,10 @@ def _in_float32(function: Callable[[Expr], Expr]) -> Spelling:
     return lambda site: ops.cast(function(ops.cast(site.operands[0], FLOAT)), site.dtype())
 
 
+def _sign(x: Expr) -> Expr:
+    return ops.select(op("Less", x, 0), -1, ops.select(op("Less", 0, x), 1, x))
+
+
 def _bessel(order: int, x: Expr) -> Expr:
     return functions.scaled_bessel(order, x) * op("Exp", op("Abs", x))
 
@@ -78,6 +82,7 @@ EXPANSIONS = [
     Expansion("L2Loss", _ONNX, _of(lambda x: op("Sum", ops.reshape(x * x, -1), 0) * 0.5)),
     Expansion("Mod TruncateMod", _ALL, integers.truncated_remainder),
     Expansion("MulNoNan", _ONNX, _of(lambda x, y: unless_zero(y, x * y))),
+    Expansion("Sign", _MICRO, _of(_sign), (*_FLOATS, INT32)),
     Expansion("Xdivy", _ONNX, _of(lambda x, y: unless_zero(x, over(x, y)))),
     Expansion("Xlog1py", _ALL, _of(lambda x, y: unless_zero(x, x * op("Log1p", y)))),
     Expansion("Xlogy", _ALL, _of(lambda x, y: unless_zero(x, x * op("Log", y)))),

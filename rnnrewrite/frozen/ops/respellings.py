@@ -11,6 +11,7 @@ from rnnrewrite.graph.extents import measured
 from rnnrewrite.graph.values import FLOAT, INT32, INT64
 
 _SLICE_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+_PLAIN_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
 
 
 def reverse(site: Site) -> Expr | None:
@@ -33,6 +34,22 @@ def symmetric_padding(site: Site) -> Expr | None:
             inside = op("Minimum", op("Maximum", places, -1 - places), 2 * size - 1 - places)
             value = op("GatherV2", value, inside, axis)
     return value
+
+
+def plain_exponent(site: Site) -> float | None:
+    """Returns a power's one exponent, if a root or a few products do for it."""
+    exponents = site.graph.constant(site.graph.behind(site.graph.inputs(site.node)[1], "Cast"))
+    values = set() if exponents is None else set(exponents.ravel().tolist())
+    return values.pop() if len(values) == 1 and values <= _PLAIN_EXPONENTS else None
+
+
+def power_by_products(site: Site) -> Expr | None:
+    """TFLite Micro has no kernel for it. The converter itself takes roots, and the powers from 0 to 2."""
+    exponent, (x, exponents) = plain_exponent(site), site.operands
+    if exponent is None or -1 < exponent < 3 or (exponent < 0 and not site.is_float):
+        return None
+    product = math.prod([x] * int(abs(exponent)), start=op("OnesLike", exponents))
+    return product if exponent > 0 else op("RealDiv", 1, product)
 
 
 def softplus(site: Site) -> Expr:

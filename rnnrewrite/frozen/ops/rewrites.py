@@ -41,6 +41,7 @@ REWRITES = [
     Row("Mul", _TFLITE, respell.times_zero),
     Row("OneHot", _ONNX, respell.one_hot),
     Row("OneHot", _MICRO, respell.one_hot_by_comparing),
+    Row("Pow", _MICRO, respell.power_by_products),
     Row("RaggedTensorToTensor", _TFLITE, respell.ragged_to_dense),
     Row("ResizeBilinear ResizeNearestNeighbor", _ONNX, respell.resize),
     Row("ReverseV2", _TFLITE, respell.reverse),
