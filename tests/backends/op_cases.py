@@ -453,6 +453,12 @@ case("Concat", lambda x: raw.Concat(concat_dim=0, values=[x, TIES]), *SHAPES)
 case("Pack", lambda x, y: tf.stack([x, y], -1), *((x, x) for x in SHAPES), (MATRIX, MATRIX[:2]))
 case("Unpack", lambda x: tf.unstack(x, 3), *SHAPES, normal(6, 4))
 case("Split", lambda x: tf.split(x, 3), *SHAPES, normal(4, 4))
+case(
+    "three splits of one tensor",
+    lambda x: [2 * part for part in (*tf.unstack(x, 4, 1), *tf.split(x, 2, 1), *tf.split(x, 1, 1))],
+    *SHAPES,
+    normal(3, 6),
+)
 case("SplitV", lambda x: tf.split(x, [1, -1], 1), *SHAPES)
 case("Slice", lambda x: tf.slice(x, [1, 0], [2, -1]), *SHAPES)
 case(

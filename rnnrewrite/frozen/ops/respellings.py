@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable
 
+from rnnrewrite.frozen.ops import arrays
 from rnnrewrite.frozen.ops.not_a_number import largest
 from rnnrewrite.frozen.ops.site import Site
 from rnnrewrite.graph import ops
 from rnnrewrite.graph.expr import Expr, Leaf, expr, op
 from rnnrewrite.graph.extents import measured
-from rnnrewrite.graph.values import FLOAT, INT32, INT64
+from rnnrewrite.graph.values import FLOAT, INT32, INT64, attribute
 
 _SLICE_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+_COUNTS_OF_PARTS = {"Split": "num_split", "Unpack": "num"}
 _PLAIN_EXPONENTS = {-0.5, 0.5, *range(-8, 9)}
 
 
@@ -34,6 +36,20 @@ def symmetric_padding(site: Site) -> Expr | None:
             inside = op("Minimum", op("Maximum", places, -1 - places), 2 * size - 1 - places)
             value = op("GatherV2", value, inside, axis)
     return value
+
+
+def with_stated_sizes(site: Site) -> list[Expr] | None:
+    """onnxruntime takes two even splits of one tensor for the same node, however many parts each has."""
+    graph, is_split = site.graph, site.node.op == "Split"
+    readers = graph.readers(graph.source(graph.inputs(site.node)[int(is_split)]))
+    counts = {attribute(each, _COUNTS_OF_PARTS[each.op]) for each in readers if each.op in _COUNTS_OF_PARTS}
+    if len(counts) < 2:
+        return None
+    if is_split:
+        return arrays.split(site)
+    count, axis = site.attribute("num"), site.attribute("axis", 0)
+    parts = op("SplitV", *site.operands, [1] * count, axis, num_split=count)
+    return [ops.squeeze(parts[at], axis) for at in range(count)]
 
 
 def plain_exponent(site: Site) -> float | None:
