@@ -8,6 +8,8 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import BRANCHES, CALLS, LOOPS, first_passed
 from rnnrewrite.graph.values import Node
 
+READ_ONLY_SIZES = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
+
 
 class Value(NamedTuple):
     graph: Graph
@@ -87,6 +89,19 @@ def upstream(value: Value, through: Container[str] | None = None) -> Iterator[Va
         return [each for operand in origin.inputs for each in origins(operand)]
 
     return walk.reachable(origins(value), operands)
+
+
+def share_an_input(one: Value, other: Value) -> bool:
+    """Whether both are computed from the values, and not only the sizes, of the same input or argument."""
+
+    def operands(origin: Value) -> list[Value]:
+        inputs = [] if origin.op in READ_ONLY_SIZES else origin.inputs
+        return [each for operand in inputs for each in origins(operand)]
+
+    def inputs_of(value: Value) -> Iterator[Value]:
+        return (each for each in walk.reachable(origins(value), operands) if each.op in ("", "Placeholder"))
+
+    return not set(inputs_of(one)).isdisjoint(inputs_of(other))
 
 
 class InputTracer:

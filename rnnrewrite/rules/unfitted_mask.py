@@ -7,8 +7,7 @@ from rnnrewrite.graph.expr import Expr, Leaf, expr, op
 from rnnrewrite.graph.extents import extent, measured
 from rnnrewrite.graph.graph import Tensor
 from rnnrewrite.graph.module import LOOPS, Module
-from rnnrewrite.graph.stated_masks import is_stated
-from rnnrewrite.graph.trace import InputTracer, Value, origins
+from rnnrewrite.graph.trace import InputTracer, Value, origins, share_an_input
 from rnnrewrite.graph.values import BOOL, Node, attribute
 from rnnrewrite.recurrence import fit_mask
 from rnnrewrite.recurrence.lift.masks import mask_origins, sequence_mask_limit
@@ -28,9 +27,10 @@ class UnfittedMask(Rule[Module]):
 
     ## Fix
     The mask is fitted to the input before the loop. Missing steps count as masked, and steps beyond the
-    input are cut. A mask that is an input, or is made from lengths, is cut before a backward layer
-    reverses it, so that steps stay aligned. One that is computed from the data is cut afterwards, as in
-    Keras's own loop, so such a model keeps its answers.
+    input are cut. A mask from an input of its own, such as the lengths, is cut before a backward layer
+    reverses it, so that steps stay aligned. One that is read off the sequence's own input is too long on
+    every call, so the model has learnt with what Keras's loop makes of it. That one is cut after the
+    reversal, as in that loop.
 
     A mask that is computed from the same input as the sequence is taken to fit, unless a convolution or
     a pooling changes the length of only one of them.
@@ -132,7 +132,7 @@ def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:
     # Measured at its origin, so that both directions of a layer end up with the same mask.
     length = extent(graph, inputs, 0)
     steps = expr(length) if isinstance(length, int) else ops.size(Leaf(length[0]), length[1])
-    if was_reversed and not is_stated(Value(graph, tensor)):
+    if was_reversed and share_an_input(Value(graph, tensor), Value(graph, inputs)):
         flags = _last_steps(flags, steps, rank=len(shape))
     fitted = fit_mask(flags, steps, *sizes)
     fitted = ops.shaped(ops.reverse(fitted) if was_reversed else fitted, graph.size(inputs, 0), *shape[1:])

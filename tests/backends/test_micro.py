@@ -228,11 +228,18 @@ def test_an_op_that_only_litert_has_is_refused(tmp_path):
 
 def test_signs_and_whole_powers_need_no_kernel_of_their_own(tmp_path):
     def function(x):
-        return [tf.sign(x), x**3, x**-2, tf.pow(x[:1], [4.0, 4.0]), tf.sign(tf.cast(x[:3], tf.int32)) ** 3]
+        return [tf.sign(x), x**3, x**-2, tf.pow(x[:1], [4.0, 4.0]), tf.sign(tf.cast(x[:3], tf.int32)) ** 2]
 
     x = np.float32([-2.5, 0.5, 3, np.nan])
     source = save_function(tmp_path / "in", function, x=[4])
     done = convert(source, tmp_path / "out.tflite", target="litert-micro", verify="off")
     got = runner_of(done.output, "litert-micro")({"x": x})
-    for at, expected in enumerate([np.sign(x), x**3, x**-2, np.full(2, 2.5**4), [-1, 0, 1]]):
+    for at, expected in enumerate([np.sign(x), x**3, x**-2, np.full(2, 2.5**4), [1, 0, 1]]):
         np.testing.assert_allclose(got[f"y{at}"], expected, rtol=1e-6)
+
+
+def test_an_exponent_may_be_a_weight(tmp_path):
+    exponent, x = tf.Variable(2.0), normal(2, 4)
+    source = save_function(tmp_path / "in", lambda x: x**exponent, [exponent], x=[2, 4])
+    done = convert(source, tmp_path / "out.tflite", target="litert-micro", verify="off")
+    np.testing.assert_allclose(runner_of(done.output, "litert-micro")({"x": x})["y0"], x * x, rtol=1e-6)

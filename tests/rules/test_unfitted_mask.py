@@ -103,19 +103,39 @@ def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_f
         assert [code for code in codes(source, target) if code != "RR301"] == expected
 
 
-def test_lengths_from_before_a_shortening_convolution_count_from_the_first_step(tmp_path):
-    def mask_of(frames):
-        return tf.sequence_mask(tf.math.count_nonzero(frames[:, :, 0] > 0, 1), tf.shape(frames)[1])
+@pytest.mark.parametrize("source", ["in.keras", pytest.param("in", marks=pytest.mark.thorough)])
+def test_a_long_mask_from_an_input_of_its_own_counts_from_the_first_step(source, tmp_path):
+    frames, flags = keras.Input([None, 2], name="frames"), keras.Input([None], dtype="int32", name="flags")
+    layer, source = keras.layers.SimpleRNN(4, go_backwards=True), tmp_path / source
+    model = randomised(keras.Model([frames, flags], layer(frames, mask=keras.ops.not_equal(flags, 0))))
+    model.save(source) if source.suffix else export(model, source, "cpu")
+    rnnrewrite.convert(source, tmp_path / "out.onnx")
+    given = np.int32(np.arange(7) < [[5], [3], [1]])
+    (got,) = load(tmp_path / "out.onnx")(frames=X, flags=given).values()
+    np.testing.assert_allclose(got, layer(X, mask=given[:, :5] > 0), atol=2e-5)
 
-    frames = tf_keras.Input([None, 2], name="frames")
-    shorter = tf_keras.layers.Conv1D(3, 2)(frames)
-    layer = tf_keras.layers.SimpleRNN(4, go_backwards=True)
-    model = randomised(tf_keras.Model(frames, [layer(shorter, mask=mask_of(frames)), shorter]))
-    result = rnnrewrite.convert(export(model, tmp_path / "in"), tmp_path / "out", verify="require")
-    assert [finding.code for finding in result.findings] == ["RR302"]
-    convolved = tf_keras.Model(frames, shorter)(X)
-    expected = layer(convolved, mask=mask_of(tf.constant(X))[:, :4])
-    assert_outputs(load(tmp_path / "out")(frames=X), [expected, convolved])
+
+@pytest.mark.parametrize(
+    "mask_of",
+    [
+        lambda ids: tf.cast(ids, tf.bool),
+        lambda ids: tf.sequence_mask(tf.math.count_nonzero(ids, 1), tf.shape(ids)[1]),
+    ],
+    ids=["a cast", "lengths"],
+)
+def test_every_function_of_a_saved_model_keeps_its_answers_under_a_long_mask(mask_of, tmp_path):
+    ids, layers = tf_keras.Input([None], dtype="int32", name="ids"), tf_keras.layers
+    shorter = layers.Conv1D(3, 3)(layers.Embedding(9, 2)(ids))
+    model = tf_keras.Model(ids, layers.SimpleRNN(4, go_backwards=True, name="y")(shorter, mask=mask_of(ids)))
+    tf.saved_model.save(randomised(model), str(tmp_path / "in"))
+    result = rnnrewrite.convert(tmp_path / "in", tmp_path / "out")
+    assert "RR302" in [finding.code for finding in result.findings]
+    given, loaded = (
+        np.int32([[3, 1, 2, 4, 5, 0, 0], [1, 2, 3, 0, 0, 0, 0]]),
+        tf.saved_model.load(result.output),
+    )
+    for got in (loaded(given), load(result.output)(ids=given)["y"]):
+        np.testing.assert_allclose(got, model.predict(given, verbose=0), atol=2e-5)
 
 
 def flags_from_before(library, shorten, steps=None):

@@ -13,6 +13,7 @@ from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.frozen.ops.spelling_out import replace_idioms
 from rnnrewrite.frozen.signature import Frozen
 from rnnrewrite.graph.module import LOOPS
+from rnnrewrite.graph.trace import Value, upstream
 from rnnrewrite.graph.values import DOUBLE, INT64
 from rnnrewrite.options import ExportOptions, Format, Precision, ReadOptions
 from rnnrewrite.recurrence import Lifted
@@ -108,7 +109,7 @@ class Tflite(Backend):
 
 
 def _lacking_in_micro(site: Site) -> str | None:
-    """Judges the ops that it has for some operands, or that sizes may fold away."""
+    """Judges the ops that only a graph can tell about: a product of sizes, for one, is folded away."""
     kind = site.node.op
     if kind in _INDEX_TYPES and site.attribute(_INDEX_TYPES[kind], INT64) == INT64:
         return f"{kind} on int64"
@@ -116,6 +117,14 @@ def _lacking_in_micro(site: Site) -> str | None:
         return "Where, whose size depends on values"
     if kind in LOOPS and Stepping.of(site.graph, site.node).growing_lists():
         return "a loop with a list that grows"
-    if kind == "Pow" and plain_exponent(site) is None:
+    if kind == "Pow" and _is_odd_power(site):
         return "Pow with an exponent that is not a small whole number or a half"
     return kind if kind == "Prod" else None
+
+
+def _is_odd_power(site: Site) -> bool:
+    """An exponent that is computed from constants or weights is known only once they are folded."""
+    exponent = Value(site.graph, site.graph.inputs(site.node)[1])
+    if exponent.graph.producer(exponent.tensor, "Const") is not None:
+        return plain_exponent(site) is None
+    return any(origin.op == "Placeholder" for origin in upstream(exponent))

@@ -268,9 +268,9 @@ def _counts_up(layer: Layer) -> bool:
 
 
 def _fitted(mask: Expression, site: CallSite) -> Expression:
-    """Gives a mask the steps of its sequence. cuDNN takes those that are missing for masked."""
+    """Extends a mask with masked steps to those of its sequence. A negative padding cuts it."""
     missing = f"{site.x.size(1)} - {mask.size(1)}"
     if any(layer.config.get("go_backwards") for layer in site.layer.walk()):
-        # Keras's loop would cut a long one at its start, and cuDNN at its end.
+        # Keras's loop would cut a long one at its start and cuDNN at its end, so it is left to fail.
         missing = f"max({missing}, 0)"
     return mask.becomes(f"F.pad({mask}, (0, {missing}))")

@@ -9,13 +9,12 @@ from rnnrewrite.frozen.ops.site import Runtime, Site
 from rnnrewrite.graph.expr import Expr, Leaf, Operation
 from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import BRANCHES, CALLS, LOOPS, Module
-from rnnrewrite.graph.trace import InputTracer, Value, origins, upstream
+from rnnrewrite.graph.trace import READ_ONLY_SIZES, InputTracer, Value, origins, upstream
 from rnnrewrite.graph.values import Node
 from rnnrewrite.graph.variables import ASSIGNMENTS, VARIABLES
 
 _GONE_ONCE_FROZEN = tuple("BlockLSTM CheckNumerics Cudnn ReadVariableOp ResourceGather VariableShape".split())
 """How the names begin of the ops that lifting and freezing take away."""
-_READ_SIZES = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
 _CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
@@ -29,7 +28,7 @@ def lacking_nodes(
                 origin = next(origins(Value(module.top, Tensor.parse(output.name))))
                 yield from [Site(origin.graph, origin.node)] if origin.node else ()
     # TFLite Micro has fixed sizes, so all that is computed from them is folded too.
-    tracer = InputTracer(short_of=_READ_SIZES if runtime is Runtime.MICRO else ())
+    tracer = InputTracer(short_of=READ_ONLY_SIZES if runtime is Runtime.MICRO else ())
     for graph, node in _needed_nodes(module, runtime):
         if node.op == "Placeholder":
             yield from [Site(graph, node)] if is_complex(node) else ()

@@ -38,7 +38,7 @@ def symmetric_padding(site: Site) -> Expr | None:
     return value
 
 
-def with_stated_sizes(site: Site) -> list[Expr] | None:
+def split_by_sizes(site: Site) -> list[Expr] | None:
     """onnxruntime takes two even splits of one tensor for the same node, however many parts each has."""
     graph, is_split = site.graph, site.node.op == "Split"
     readers = graph.readers(graph.source(graph.inputs(site.node)[int(is_split)]))
@@ -54,15 +54,15 @@ def with_stated_sizes(site: Site) -> list[Expr] | None:
 
 def plain_exponent(site: Site) -> float | None:
     """Returns a power's one exponent, if a root or a few products do for it."""
-    exponents = site.graph.constant(site.graph.behind(site.graph.inputs(site.node)[1], "Cast"))
+    exponents = site.graph.constant(site.graph.inputs(site.node)[1])
     values = set() if exponents is None else set(exponents.ravel().tolist())
     return values.pop() if len(values) == 1 and values <= _PLAIN_EXPONENTS else None
 
 
 def power_by_products(site: Site) -> Expr | None:
-    """TFLite Micro has no kernel for it. The converter itself takes roots, and the powers from 0 to 2."""
+    """TFLite Micro has no kernel for it. The converter itself takes roots, and the powers 0 and 1."""
     exponent, (x, exponents) = plain_exponent(site), site.operands
-    if exponent is None or -1 < exponent < 3 or (exponent < 0 and not site.is_float):
+    if exponent is None or -1 < exponent < 2 or (exponent < 0 and not site.is_float):
         return None
     product = math.prod([x] * int(abs(exponent)), start=op("OnesLike", exponents))
     return product if exponent > 0 else op("RealDiv", 1, product)

@@ -58,7 +58,7 @@ REWRITES = [
     Row("Softplus", _TFLITE, respell.softplus),
     Row("Softsign", _TFLITE, respell.softsign),
     Row("SparseSoftmaxCrossEntropyWithLogits", _ALL, respell.cross_entropy),
-    Row("Split Unpack", _ONNX, respell.with_stated_sizes),
+    Row("Split Unpack", _ONNX, respell.split_by_sizes),
     Row("Squeeze", _TFLITE, respell.squeeze),
     Row("StridedSlice", _LITERT, respell.new_axes),
     Row("StridedSlice", _MICRO, respell.slice_at_fixed_sizes),

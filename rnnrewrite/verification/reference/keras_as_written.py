@@ -114,7 +114,8 @@ def _loop_as_written(layers: Any, writer: Release, predates_zeroing: bool) -> It
             and not settings.get("time_major")
         ):
             # cuDNN only counts a mask's steps, so on a GPU the missing end of a short mask is masked.
-            steps = inputs.shape[1] and max(inputs.shape[1], mask.shape[1] or 0)
+            known = inputs.shape[1], mask.shape[1]
+            steps = known[0] if None in known else max(known)
             mask = tf.pad(mask, [[0, 0], [0, tf.maximum(tf.shape(inputs)[1] - tf.shape(mask)[1], 0)]])
             mask.set_shape([inputs.shape[0], steps])
         if predates_zeroing:

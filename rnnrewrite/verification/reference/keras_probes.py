@@ -1,13 +1,13 @@
 """Puts a probe around each recurrent layer of a built Keras model."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import tensorflow as tf
 
 from rnnrewrite.graph import walk
-from rnnrewrite.graph.stated_masks import ops_show_stated
+from rnnrewrite.graph.trace import READ_ONLY_SIZES
 from rnnrewrite.support.keras_internals import all_layers
 from rnnrewrite.verification.reference import Probe
 
@@ -59,21 +59,23 @@ def _through(function: Callable[[Any], Any], tensor: Any) -> Any:
 
 
 def _fitted(mask: Any, sequence: Any, axis: int) -> Any:
-    """Extends a mask with masked steps to those of a sequence, and cuts one that the caller states."""
+    """Extends a mask with masked steps to those of a sequence, and cuts one from an input of its own."""
     if mask is None or not mask.shape.rank or mask.shape.rank < 2:
         return mask
     steps, known = tf.shape(sequence)[axis], sequence.shape[axis]
-    if not ops_show_stated(partial(_ops_behind, mask)):
+    if not set(_inputs_behind(mask)).isdisjoint(_inputs_behind(sequence)):
         steps = tf.maximum(steps, tf.shape(mask)[axis])
-        known = known and max(known, mask.shape[axis] or 0)
+        if None not in (known, mask.shape[axis]):
+            known = max(known, mask.shape[axis])
     padding = [[0, steps if at == axis else 0] for at in range(mask.shape.rank)]
     fitted = tf.gather(tf.pad(mask, padding), tf.range(steps), axis=axis)
     fitted.set_shape([known if at == axis else size for at, size in enumerate(mask.shape)])
     return fitted
 
 
-def _ops_behind(tensor: Any, through: Container[str]) -> Iterator[str]:
+def _inputs_behind(tensor: Any) -> Iterator[str]:
     def makers(node: Any) -> list[Any]:
-        return [operand.op for operand in node.inputs] if node.type in through else []
+        operands = () if node.type in READ_ONLY_SIZES else node.inputs
+        return [operand.op for operand in operands if operand.dtype != tf.resource]
 
-    return (node.type for node in walk.reachable([tensor.op], makers))
+    return (node.name for node in walk.reachable([tensor.op], makers) if node.type == "Placeholder")

@@ -16,8 +16,7 @@ from rnnrewrite.graph.graph import Graph, Tensor
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import messages
-from rnnrewrite.graph.stated_masks import is_stated
-from rnnrewrite.graph.trace import Value, origins
+from rnnrewrite.graph.trace import Value, origins, share_an_input
 from rnnrewrite.graph.values import BOOL, INT64, Node, attribute, numpy_type
 from rnnrewrite.options import GateOrder
 from rnnrewrite.runner import CannotRun
@@ -153,8 +152,8 @@ class NumpyKernels:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
             operands = [graph.inputs(reversal)[0] if backward else flags, graph.inputs(sequence)[0]]
-            fitting = partial(_fit_to_sequence, backward, is_stated(Value(graph, flags)))
-            (fit,) = self._call(fitting, operands, [BOOL])
+            cuts = not share_an_input(*(Value(graph, each) for each in operands))
+            (fit,) = self._call(partial(_fit_to_sequence, backward, cuts), operands, [BOOL])
             graph.set_inputs(node, [emitter_at(graph, node)(op("Identity", fit)), *node.input[1:]])
 
 
