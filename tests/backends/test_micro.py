@@ -221,8 +221,8 @@ def test_sizes_must_be_fixed(tmp_path):
 
 
 def test_an_op_that_only_litert_has_is_refused(tmp_path):
-    source = save_function(tmp_path / "in", lambda x: tf.reduce_prod(x, 1), x=[1, 5])
-    with pytest.raises(RefusedError, match="no kernel for op REDUCE_PROD"):
+    source = save_function(tmp_path / "in", lambda x: tf.reverse_sequence(x, [3], 1), x=[1, 5])
+    with pytest.raises(RefusedError, match="no kernel for op REVERSE_SEQUENCE"):
         convert(source, tmp_path / "out.tflite", target="litert-micro")
 
 

@@ -185,7 +185,7 @@ def test_tensorrt_gets_only_what_its_parser_documents(tmp_path):
 
 
 def test_tensorrt_is_refused_an_op_that_it_does_not_document(tmp_path):
-    source = save_function(tmp_path / "in", lambda x: tf.pad(x, [[1, 1]], "SYMMETRIC"), x=[None])
+    source = save_function(tmp_path / "in", lambda x: tf.pad(x, [[1, tf.size(x)]], "SYMMETRIC"), x=[None])
     with pytest.raises(rnnrewrite.RefusedError, match="TensorRT does not document op Compress"):
         rnnrewrite.convert(source, tmp_path / "out.onnx", target="tensorrt")
 
