@@ -91,19 +91,6 @@ def upstream(value: Value, through: Container[str] | None = None) -> Iterator[Va
     return walk.reachable(origins(value), operands)
 
 
-def share_an_input(one: Value, other: Value) -> bool:
-    """Whether both are computed from the values, and not only the sizes, of the same input or argument."""
-
-    def operands(origin: Value) -> list[Value]:
-        inputs = [] if origin.op in READ_ONLY_SIZES else origin.inputs
-        return [each for operand in inputs for each in origins(operand)]
-
-    def inputs_of(value: Value) -> Iterator[Value]:
-        return (each for each in walk.reachable(origins(value), operands) if each.op in ("", "Placeholder"))
-
-    return not set(inputs_of(one)).isdisjoint(inputs_of(other))
-
-
 class InputTracer:
     """Finds the model's inputs that a value depends on, visiting each node once over all questions.
 

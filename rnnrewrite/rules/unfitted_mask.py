@@ -6,8 +6,9 @@ from rnnrewrite.graph.emit import emitter_at
 from rnnrewrite.graph.expr import Expr, Leaf, expr, op
 from rnnrewrite.graph.extents import extent, measured
 from rnnrewrite.graph.graph import Tensor
+from rnnrewrite.graph.masks import is_read_off
 from rnnrewrite.graph.module import LOOPS, Module
-from rnnrewrite.graph.trace import InputTracer, Value, origins, share_an_input
+from rnnrewrite.graph.trace import InputTracer, Value, origins
 from rnnrewrite.graph.values import BOOL, Node, attribute
 from rnnrewrite.recurrence import fit_mask
 from rnnrewrite.recurrence.lift.masks import mask_origins, sequence_mask_limit
@@ -132,7 +133,7 @@ def _fit(stepping: Stepping, mask: Sequence, inputs: Tensor) -> None:
     # Measured at its origin, so that both directions of a layer end up with the same mask.
     length = extent(graph, inputs, 0)
     steps = expr(length) if isinstance(length, int) else ops.size(Leaf(length[0]), length[1])
-    if was_reversed and share_an_input(Value(graph, tensor), Value(graph, inputs)):
+    if was_reversed and is_read_off(Value(graph, tensor), Value(graph, inputs)):
         flags = _last_steps(flags, steps, rank=len(shape))
     fitted = fit_mask(flags, steps, *sizes)
     fitted = ops.shaped(ops.reverse(fitted) if was_reversed else fitted, graph.size(inputs, 0), *shape[1:])

@@ -106,13 +106,18 @@ def test_a_mask_that_is_an_input_is_a_finding_on_every_target_unless_sizes_are_f
 @pytest.mark.parametrize("source", ["in.keras", pytest.param("in", marks=pytest.mark.thorough)])
 def test_a_long_mask_from_an_input_of_its_own_counts_from_the_first_step(source, tmp_path):
     frames, flags = keras.Input([None, 2], name="frames"), keras.Input([None], dtype="int32", name="flags")
-    layer, source = keras.layers.SimpleRNN(4, go_backwards=True), tmp_path / source
-    model = randomised(keras.Model([frames, flags], layer(frames, mask=keras.ops.not_equal(flags, 0))))
+    first = keras.layers.Bidirectional(keras.layers.GRU(3, return_sequences=True))
+    second, source = keras.layers.SimpleRNN(4, go_backwards=True), tmp_path / source
+
+    def stack(x, mask):
+        return second(first(x, mask=mask), mask=mask)
+
+    model = randomised(keras.Model([frames, flags], stack(frames, keras.ops.not_equal(flags, 0))))
     model.save(source) if source.suffix else export(model, source, "cpu")
     rnnrewrite.convert(source, tmp_path / "out.onnx")
     given = np.int32(np.arange(7) < [[5], [3], [1]])
     (got,) = load(tmp_path / "out.onnx")(frames=X, flags=given).values()
-    np.testing.assert_allclose(got, layer(X, mask=given[:, :5] > 0), atol=2e-5)
+    np.testing.assert_allclose(got, stack(X, given[:, :5] > 0), atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def _fitted(mask: Any, sequence: Any, axis: int) -> Any:
     if mask is None or not mask.shape.rank or mask.shape.rank < 2:
         return mask
     steps, known = tf.shape(sequence)[axis], sequence.shape[axis]
-    if not set(_inputs_behind(mask)).isdisjoint(_inputs_behind(sequence)):
+    # A mask on an earlier layer is no part of the sequence.
+    if not set(_inputs_behind(mask)).isdisjoint(_inputs_behind(sequence, tf.bool)):
         steps = tf.maximum(steps, tf.shape(mask)[axis])
         if None not in (known, mask.shape[axis]):
             known = max(known, mask.shape[axis])
@@ -73,9 +74,9 @@ def _fitted(mask: Any, sequence: Any, axis: int) -> Any:
     return fitted
 
 
-def _inputs_behind(tensor: Any) -> Iterator[str]:
+def _inputs_behind(tensor: Any, *skipped_types: Any) -> Iterator[str]:
     def makers(node: Any) -> list[Any]:
         operands = () if node.type in READ_ONLY_SIZES else node.inputs
-        return [operand.op for operand in operands if operand.dtype != tf.resource]
+        return [operand.op for operand in operands if operand.dtype not in (tf.resource, *skipped_types)]
 
     return (node.name for node in walk.reachable([tensor.op], makers) if node.type == "Placeholder")

@@ -13,10 +13,11 @@ import numpy as np
 from rnnrewrite.graph.emit import Emitter, dtype_of, emitter_at, replace
 from rnnrewrite.graph.expr import Expr, Leaf, Operation, op
 from rnnrewrite.graph.graph import Graph, Tensor
+from rnnrewrite.graph.masks import is_read_off
 from rnnrewrite.graph.module import LOOPS, Module
 from rnnrewrite.graph.ports import output_types
 from rnnrewrite.graph.protos import messages
-from rnnrewrite.graph.trace import Value, origins, share_an_input
+from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, INT64, Node, attribute, numpy_type
 from rnnrewrite.options import GateOrder
 from rnnrewrite.runner import CannotRun
@@ -152,7 +153,7 @@ class NumpyKernels:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
             operands = [graph.inputs(reversal)[0] if backward else flags, graph.inputs(sequence)[0]]
-            cuts = not share_an_input(*(Value(graph, each) for each in operands))
+            cuts = not (backward and is_read_off(*(Value(graph, each) for each in operands)))
             (fit,) = self._call(partial(_fit_to_sequence, backward, cuts), operands, [BOOL])
             graph.set_inputs(node, [emitter_at(graph, node)(op("Identity", fit)), *node.input[1:]])
 
