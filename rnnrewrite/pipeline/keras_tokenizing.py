@@ -49,7 +49,7 @@ def add_tokenizer(
 def _inputs_of_ids(source: Source, written: Written, request: Request) -> dict[str, InputSpec]:
     """Returns the inputs that take a row of ids for each text, with their sizes in the result."""
     try:
-        references = source.references(written.signature, fit_masks=written.fits_masks)
+        references = source.references(written.signature, masks=written.masks)
     except CannotRun as reason:
         raise UnverifiedError(f"the input for --keras-tokenizer could not be found: {reason}") from reason
     fixed = request.export.input_shapes

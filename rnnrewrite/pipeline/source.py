@@ -29,7 +29,7 @@ from rnnrewrite.targets import TARGETS, Target, target_for
 from rnnrewrite.verification.graph_runner import open_references
 from rnnrewrite.verification.inputs import of_keras
 from rnnrewrite.verification.keras_runner import open_keras, save_exposing_layers
-from rnnrewrite.verification.reference import Reference
+from rnnrewrite.verification.reference import Masks, Reference
 from rnnrewrite.verification.reference.layers import exposing_layers
 from rnnrewrite.verification.reference.noise import fix_noise, tracing_fixed_noise
 from rnnrewrite.verification.reference.scaling import in_raw_units
@@ -59,7 +59,9 @@ class Source:
     """The outputs of its recurrent layers have been added to its own."""
     fixes_noise: bool = False
     """Its random ops give the same numbers on every run."""
-    _references: dict[tuple[str | None, bool], dict[str, Reference]] = field(default_factory=dict, init=False)
+    _references: dict[tuple[str | None, Masks], dict[str, Reference]] = field(
+        default_factory=dict, init=False
+    )
 
     @property
     def is_keras(self) -> bool:
@@ -135,33 +137,34 @@ class Source:
             fix_noise(module)
         return Trace(graphs, journal)
 
-    def references(self, signature: str | None = None, *, fit_masks: bool = True) -> dict[str, Reference]:
-        """Opens one signature, or all, on the CPU and as the model's writer meant them.
-
-        `fit_masks` gives a mask of the wrong length the meaning that it has in a converted graph.
-        """
+    def references(
+        self, signature: str | None = None, *, masks: Masks = Masks.FITTED
+    ) -> dict[str, Reference]:
+        """Opens one signature, or all, on the CPU and as the model's writer meant them."""
         if self.is_keras:
             signature = None  # It has only one.
-        if (signature, fit_masks) not in self._references:
-            opened = self._open(signature or self.scaling.signature, fit_masks)
-            self._references[signature, fit_masks] = {
+        if (signature, masks) not in self._references:
+            opened = self._open(signature or self.scaling.signature, masks)
+            self._references[signature, masks] = {
                 key: in_raw_units(reference, self.scaling) for key, reference in opened.items()
             }
-        return self._references[signature, fit_masks]
+        return self._references[signature, masks]
 
-    def _open(self, signature: str | None, fit_masks: bool) -> dict[str, Reference]:
+    def _open(self, signature: str | None, masks: Masks) -> dict[str, Reference]:
         if format := EXPORTS.get(self.location.container):
             runners = target_for(format).backend.open(self.location.path, self.read)
             return {
                 key: Reference(each.inputs, each.run, caveats=(_OPAQUE,)) for key, each in runners.items()
             }
-        how = {"fit_masks": fit_masks, "exposes_layers": self.exposes_layers}
         if self.is_keras:
             # The reference reads the file for itself, so that it shares no edit with the conversion.
             with tracing_fixed_noise() if self.fixes_noise else nullcontext():
+                how = {"fit_masks": masks is Masks.FITTED, "exposes_layers": self.exposes_layers}
                 return {DEFAULT_SIGNATURE: open_keras(self.location.path, self.read, **how)}
         assert isinstance(self.unscaled, GraphModel)
-        return open_references(self.unscaled, signature, self.read, **how)
+        return open_references(
+            self.unscaled, signature, self.read, masks=masks, exposes_layers=self.exposes_layers
+        )
 
     def with_layers_exposed(self, signature: str | None, *, every_layer: bool = False) -> "Source":
         """Returns a view in which the outputs of the recurrent layers are outputs of the model too.

@@ -23,7 +23,7 @@ from rnnrewrite.verification.inputs.sample_file import SampleFile
 from rnnrewrite.verification.judge import Pair
 from rnnrewrite.verification.keras_layers import layer_pairs
 from rnnrewrite.verification.recordings import compare_with_recordings
-from rnnrewrite.verification.reference import Reference
+from rnnrewrite.verification.reference import Masks, Reference
 from rnnrewrite.verification.signatures import (
     all_of,
     fitting_samples,
@@ -89,7 +89,7 @@ class Verifier:
         return without_signatures(done, references.keys() - shared.keys(), "the result does not have it")
 
     def _references(self) -> Mapping[str, Reference]:
-        return self.source.references(self.result.signature, fit_masks=self.result.fits_masks)
+        return self.source.references(self.result.signature, masks=self.result.masks)
 
     def _runners(self) -> Mapping[str, Runner]:
         try:
@@ -156,7 +156,9 @@ class Verifier:
         if self.result.tokenizer:
             runner = taking_text(runner, self.result.tokenizer, reference.inputs)
         has_head = not self.source.exposes_layers
-        pair = Pair(reference, runner, samples, fits_masks=self.result.fits_masks, has_head=has_head)
+        pair = Pair(
+            reference, runner, samples, fits_masks=self.result.masks is Masks.FITTED, has_head=has_head
+        )
         pair = replace(pair, on_tensorflow=self.result.location.container not in EXPORTS)
         if not states_of(runner) or states_of(reference):
             return [pair]
@@ -209,7 +211,7 @@ class Verifier:
 
 
 def _only_reference(source: Source) -> Reference:
-    (reference,) = source.references(fit_masks=False).values()
+    (reference,) = source.references(masks=Masks.AS_SAVED).values()
     return reference
 
 

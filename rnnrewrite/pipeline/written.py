@@ -15,6 +15,7 @@ from rnnrewrite.sources.reading import read_graphs
 from rnnrewrite.targets import Capability, Target, target_for
 from rnnrewrite.verification.graph_runner import gpu_only_op, open_references
 from rnnrewrite.verification.keras_runner import open_keras_as_saved
+from rnnrewrite.verification.reference import Masks
 from rnnrewrite.verification.reference.noise import UNIFORM, tracing_fixed_noise
 from rnnrewrite.verification.states import Streaming
 
@@ -39,9 +40,10 @@ class Written:
         return self.location.container is Container.KERAS
 
     @property
-    def fits_masks(self) -> bool:
-        """Whether it takes a mask of any length. What is written from layers takes only what Keras does."""
-        return self.location.container not in (Container.KERAS, Container.TORCH)
+    def masks(self) -> Masks:
+        """What is written from layers takes only the masks that Keras does, and short ones from lengths."""
+        is_of_layers = self.location.container in (Container.KERAS, Container.TORCH)
+        return Masks.EXTENDED if is_of_layers else Masks.FITTED
 
     def open(self, *, fixing_noise: bool = False) -> Mapping[str, Runner]:
         """Opens each signature on the stock runtime. Only a file for a GPU may get NumPy's kernels instead.
@@ -68,4 +70,4 @@ class Written:
             return target.backend.open(path, self.read)
         if not for_gpu:
             raise CannotRun(f"the result holds the op {lacking}, which its runtime cannot run on a CPU")
-        return open_references(model, None, self.read, fit_masks=False, exposes_layers=False)
+        return open_references(model, None, self.read, masks=Masks.AS_SAVED, exposes_layers=False)

@@ -19,18 +19,18 @@ from rnnrewrite.runner import NonFiniteWeights
 from rnnrewrite.sources.graph_model import GraphModel
 from rnnrewrite.sources.session import open_session, variable_values
 from rnnrewrite.verification.inputs.of_graphs import input_specs, precision, unrolled_lengths
-from rnnrewrite.verification.reference import Reference, is_random
+from rnnrewrite.verification.reference import Masks, Reference, is_random
 from rnnrewrite.verification.reference.numpy_kernels import NumpyKernels
 
 
 def open_references(
-    model: GraphModel, signature: str | None, options: ReadOptions, *, fit_masks: bool, exposes_layers: bool
+    model: GraphModel, signature: str | None, options: ReadOptions, *, masks: Masks, exposes_layers: bool
 ) -> dict[str, Reference]:
     """Opens one signature, or all, on the CPU. NumPy computes the ops that a CPU lacks."""
     return {
         tags + key: reference
         for tags, module, keys in signatures_of(model, signature)
-        for key, reference in _open(model, module, keys, options, fit_masks, exposes_layers).items()
+        for key, reference in _open(model, module, keys, options, masks, exposes_layers).items()
     }
 
 
@@ -39,7 +39,7 @@ def _open(
     module: Module,
     keys: list[str],
     options: ReadOptions,
-    fit_masks: bool,
+    masks: Masks,
     exposes_layers: bool,
 ) -> dict[str, Reference]:
     module = trusted(serving(module, keys), options)
@@ -52,9 +52,7 @@ def _open(
             layer.count_steps()
             caveats += (f"the same code saw on both sides that Keras miscounted the steps of {layer.scope}",)
     with loading():
-        kernels = NumpyKernels(
-            module, options.gate_order, mends_masks=fit_masks, exposes_layers=exposes_layers
-        )
+        kernels = NumpyKernels(module, options.gate_order, odd_masks=masks, exposes_layers=exposes_layers)
         session = open_session(model, module)
         session.kernels = kernels  # The session calls its functions.
         _require_finite_weights(module, session)

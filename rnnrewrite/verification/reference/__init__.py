@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,16 @@ from rnnrewrite.runner import Runner, Units
 
 _EXPLOSION = 1e4
 """A layer whose output exceeds its input by this factor has a state that grows without bound."""
+
+
+class Masks(Enum):
+    """What a reference makes of a mask that does not fit its sequence."""
+
+    AS_SAVED = auto()
+    EXTENDED = auto()
+    """Missing steps count as masked, as in a result that is written from layers."""
+    FITTED = auto()
+    """It has the whole meaning that it has in a converted graph."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from rnnrewrite.graph.trace import Value, origins
 from rnnrewrite.graph.values import BOOL, INT64, Node, attribute, numpy_type
 from rnnrewrite.options import GateOrder
 from rnnrewrite.runner import CannotRun
-from rnnrewrite.verification.reference import Probe, nchw
+from rnnrewrite.verification.reference import Masks, Probe, nchw
 from rnnrewrite.verification.reference.cudnn import Array, Cudnn, fitted, reverse_valid_steps
 from rnnrewrite.verification.reference.layers import LayerSite, recurrent_sites
 
@@ -37,9 +37,9 @@ class NumpyKernels:
     """Edits the module. TensorFlow holds the NumPy functions only for as long as this object lives."""
 
     def __init__(
-        self, module: Module, gate_order: GateOrder | None, *, mends_masks: bool, exposes_layers: bool
+        self, module: Module, gate_order: GateOrder | None, *, odd_masks: Masks, exposes_layers: bool
     ) -> None:
-        """Without `mends_masks` only kernels are replaced, as a result must mend its own masks."""
+        """With masks as saved only kernels are replaced, as a result must mend its own masks."""
         import tensorflow as tf
 
         self._gate_order = gate_order or GateOrder.CUDNN
@@ -54,7 +54,7 @@ class NumpyKernels:
             for holder in filter(None, (graph.function, *graph.nodes.values())):
                 for name in _COMPILATION:
                     holder.attr.pop(name, None)
-            masks = _asserted_masks(graph) if mends_masks else {}
+            masks = _asserted_masks(graph) if odd_masks is Masks.FITTED else {}
             edits = [(node, self._kernel_for(graph, node, masks)) for node in graph.nodes.values()]
             for node, outputs in edits:
                 if outputs is not None:
@@ -65,8 +65,8 @@ class NumpyKernels:
                     graph.overwrite(node, messages.NodeDef(op="NoOp", input=graph.controls(node)))
             for kernel in graph.find("BlockLSTM", "BlockLSTMV2"):
                 self._check_length(graph, kernel)
-            for loop in graph.find(*LOOPS) if mends_masks else ():
-                self._fit_masks(graph, loop)
+            for loop in () if odd_masks is Masks.AS_SAVED else graph.find(*LOOPS):
+                self._fit_masks(graph, loop, may_cut=odd_masks is Masks.FITTED)
         self.probes = {key: [self._probe(site) for site in found] for key, found in sites.items()}
         """By signature."""
         module.settle()
@@ -143,7 +143,7 @@ class NumpyKernels:
         (length,) = self._call(_within, graph.inputs(kernel)[:2], [INT64])
         graph.set_inputs(kernel, [emitter_at(graph, kernel)(op("Identity", length)), *kernel.input[1:]])
 
-    def _fit_masks(self, graph: Graph, loop: Node) -> None:
+    def _fit_masks(self, graph: Graph, loop: Node, *, may_cut: bool) -> None:
         lists = [graph.producer(tensor, "TensorListFromTensor") for tensor in graph.inputs(loop)]
         masks = [node for node in lists if node is not None and attribute(node, "element_dtype") == BOOL]
         sequence = next((node for node in lists if node is not None and node not in masks), None)
@@ -153,7 +153,7 @@ class NumpyKernels:
             flags, reversal = graph.inputs(node)[0], graph.producer(graph.inputs(node)[0], "ReverseV2")
             backward = reversal is not None and graph.integers(graph.inputs(reversal)[1]) == [0]
             operands = [graph.inputs(reversal)[0] if backward else flags, graph.inputs(sequence)[0]]
-            cuts = not (backward and is_read_off(*(Value(graph, each) for each in operands)))
+            cuts = may_cut and not (backward and is_read_off(*(Value(graph, each) for each in operands)))
             (fit,) = self._call(partial(_fit_to_sequence, backward, cuts), operands, [BOOL])
             graph.set_inputs(node, [emitter_at(graph, node)(op("Identity", fit)), *node.input[1:]])
 

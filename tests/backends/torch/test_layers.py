@@ -149,6 +149,17 @@ def test_a_mask_from_lengths_may_end_before_the_sequence(mask_of, tmp_path):
     np.testing.assert_allclose(got.detach(), model([given[:, :4], counts]), atol=1e-5)
 
 
+@pytest.mark.thorough
+def test_a_saved_model_that_fails_on_a_short_mask_is_compared_as_if_it_were_extended(tmp_path):
+    keras = library(2)
+    x, lengths = keras.Input((None, 3)), keras.Input((), dtype="int32")
+    mask = tf.sequence_mask(lengths, tf.reduce_max(lengths))
+    randomised(keras.Model([x, lengths], keras.layers.SimpleRNN(2)(x, mask=mask))).save(tmp_path / "in")
+    for output in ("model.py", "model.h5"):
+        done = rnnrewrite.convert(tmp_path / "in", tmp_path / output).verification
+        assert done.status == "verified" and not any("short mask" in each for each in done.left_out)
+
+
 @BOTH
 @pytest.mark.thorough
 def test_the_weights_of_a_custom_layer_become_parameters(generation, tmp_path):
