@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from rnnrewrite.graph import walk
@@ -151,7 +152,7 @@ class Graph:
         if (node := self.producer(tensor, "ConcatV2", "Range")) is not None:
             return self._order_of_axes(node)
         value = self.constant(tensor)
-        if value is None or value.dtype == object or (value != value // 1).any():
+        if value is None or value.dtype == object or not np.isfinite(value).all() or (value % 1).any():
             return None
         return [int(item) for item in value.ravel()]
 

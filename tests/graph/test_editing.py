@@ -50,6 +50,12 @@ def test_a_fraction_is_not_taken_for_a_whole_number():
     assert [graph.integers(Tensor(name)) for name in ("y0", "y1")] == [None, [2, -3]]
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_what_is_not_finite_is_no_whole_number_and_raises_no_warning(value):
+    assert module_of(lambda: tf.constant([value]), {}).top.integers(Tensor("y0")) is None
+
+
 def test_a_replaced_node_keeps_its_name_and_its_shape():
     module = module_of(lambda x: tf.sin(x, "wave"), FEED)
     replace(module.top, module.top.nodes["wave"], {0: 2 * Leaf(Tensor("x")) + 1})

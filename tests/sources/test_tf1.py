@@ -1,5 +1,6 @@
 """The fixtures' expected outputs come from TensorFlow 1.15's cuDNN-compatible cells."""
 
+import logging
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 from google.protobuf import text_format
+from tensorflow.python.platform import tf_logging
 
 import rnnrewrite
 from fixtures.make import randomised
@@ -193,6 +195,19 @@ def test_the_v2_params_ops_carry_a_projection(tmp_path):
     assert_outputs(
         load(tmp_path / "out")(**bare.feed), [bare.expected()[0], projection, np.array([bare.params.size])]
     )
+
+
+def test_reference_variables_draw_no_advice_from_tensorflows_loader(tmp_path, caplog, monkeypatch):
+    # It gives the advice only a few times in a process.
+    monkeypatch.setattr(tf_logging, "_log_counter_per_token", {})
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 2], "x")
+        y = x * v1.Variable([2.0, 3.0], use_resource=False)
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "in"), {"x": x}, {"y": y})
+    caplog.clear()
+    assert rnnrewrite.convert(tmp_path / "in", tmp_path / "out").verification.status == "verified"
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def test_the_updates_of_a_stateful_layer_survive_pruning(tmp_path):

@@ -1,5 +1,6 @@
 """Runs the signatures of a SavedModel, a frozen graph or a checkpoint."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -63,9 +64,24 @@ def open_saved(
             session = open_session(model, module, any_device=any_device)
             return {key: Runner(specs[key], partial(fetch, session, module, key)) for key in keys}
         device = None if any_device else "CPU"
-        with tf.device(device), literal_path(model.location.path) as path:
+        with tf.device(device), literal_path(model.location.path) as path, _without_advice():
             loaded = tf.saved_model.load(str(path), list(module.meta_graph.meta_info_def.tags))
     return {key: Runner(specs[key], partial(_call, loaded, key, device)) for key in keys}
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Drops the loader's warning that TensorFlow 1's variables cannot be trained."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "because it is a reference variable" not in record.getMessage()
+
+    logger = logging.getLogger("tensorflow")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def trusted(module: Module, options: ReadOptions) -> Module:
