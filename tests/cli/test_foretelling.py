@@ -10,6 +10,7 @@ import shlex
 import keras
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import rnnrewrite
 from fixtures.make import export
@@ -166,6 +167,17 @@ def test_a_rank_that_fixed_sizes_settle_is_no_fault(tmp_path):
 )
 def test_what_a_microcontroller_lacks_at_any_size_is_foretold(function, codes, tmp_path):
     assert foretold(save_function(tmp_path / "in", function, x=[1, 3]), "litert-micro", tmp_path) == codes
+
+
+@pytest.mark.parametrize("keys", [["a", "b"], [7, 9]], ids=["words", "integers"])
+def test_a_tokenizer_is_advised_only_for_a_table_of_words(keys, tmp_path):
+    is_text = isinstance(keys[0], str)
+    lookup = (tf_keras.layers.StringLookup if is_text else tf_keras.layers.IntegerLookup)(vocabulary=keys)
+    x = tf_keras.Input([2], dtype="string" if is_text else "int64", name="x")
+    tf_keras.Model(x, tf_keras.layers.Embedding(3, 2)(lookup(x))).save(tmp_path / "in")
+    findings = rnnrewrite.check(tmp_path / "in", target="litert-micro").findings
+    (finding,) = (each for each in findings if "LookupTableFindV2" in each.problem)
+    assert ("--tokenizer" in finding.remedy) == is_text
 
 
 def test_a_microcontroller_has_no_list_that_grows(tmp_path):
