@@ -139,9 +139,8 @@ class Verifier:
         source = self.source.for_writing(self.request) if self.request else self.source
         if not source.is_keras:
             return replace(done, left_out=(*done.left_out, "gradients: the source is no Keras file"))
-        return with_gradients(
-            done, source.location.path, source.read, partial(_only_reference, source), runner, source.scaling
-        )
+        reference = partial(_only_reference, source, self.result.masks)
+        return with_gradients(done, source.location.path, source.read, reference, runner, source.scaling)
 
     def _pairs(
         self, key: str, reference: Reference, runner: Runner, samples: SampleFile | None
@@ -210,8 +209,8 @@ class Verifier:
         return request.exporting(signature=None if self.source.is_keras else key.rpartition("/")[2])
 
 
-def _only_reference(source: Source) -> Reference:
-    (reference,) = source.references(masks=Masks.AS_SAVED).values()
+def _only_reference(source: Source, masks: Masks) -> Reference:
+    (reference,) = source.references(masks=masks).values()
     return reference
 
 
