@@ -28,11 +28,15 @@ _REARRANGING = ("Cast", "EnsureShape", "ExpandDims", "Reshape", "Squeeze")
 _SPACE = r"[\t-\r ]"
 
 
+def looks_up_words(node: Node) -> bool:
+    return node.op == "LookupTableFindV2" and attribute(node, "Tin") == STRING
+
+
 def extract_tokenizer(frozen: Frozen) -> Json:
     """Makes each text input take ids instead, and returns the tokenizer that gives them."""
     graph = frozen.module.top
     texts = {tensor.node: name for name, tensor in frozen.inputs.items() if dtype_of(graph, tensor) == STRING}
-    lookups = [node for node in graph.find("LookupTableFindV2") if attribute(node, "Tin") == STRING]
+    lookups = [node for node in graph.nodes.values() if looks_up_words(node)]
     if not texts or not lookups:
         raise InputError("--tokenizer needs a model that looks the words of a text input up in a vocabulary")
     tokenizers = []

@@ -9,6 +9,7 @@ from rnnrewrite.graph.module import BRANCHES, CALLS, LOOPS, first_passed
 from rnnrewrite.graph.values import Node
 
 READ_ONLY_SIZES = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
+"""The ops that read the sizes of their operand, and none of its values."""
 
 
 class Value(NamedTuple):

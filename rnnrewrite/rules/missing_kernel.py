@@ -6,6 +6,7 @@ from rnnrewrite.frozen.ops.complex_numbers import is_complex
 from rnnrewrite.frozen.ops.expansions import operand_type
 from rnnrewrite.frozen.ops.foretelling import lacking_nodes
 from rnnrewrite.frozen.ops.site import Runtime, Site
+from rnnrewrite.frozen.tokenizer import looks_up_words
 from rnnrewrite.graph.graph import Graph
 from rnnrewrite.graph.layers import layer_of
 from rnnrewrite.graph.module import LOOPS, Module
@@ -71,7 +72,7 @@ class MissingKernel(Rule[Module | KerasModel]):
         if reason and (layers := [layer for place in nodes if (layer := _float64_layer(*place))]):
             yield from (_in_float64(layer, reason) for layer in layers)
             return
-        has_vocabulary = any(_looks_up_words(node) for _, node in nodes)
+        has_vocabulary = any(looks_up_words(node) for _, node in nodes)
         if backend.runtime is None or (settings.moves_text and has_vocabulary):
             return
 
@@ -87,7 +88,7 @@ class MissingKernel(Rule[Module | KerasModel]):
                     node.op, layer, _FIX_SIZES, settings, f"{node.op} with no axes, on open sizes"
                 )
                 continue
-            is_text = _looks_up_words(node) or (has_vocabulary and node.op in _TOKENIZES)
+            is_text = looks_up_words(node) or (has_vocabulary and node.op in _TOKENIZES)
             what = _with_type(node, backend.runtime) or backend.lacks(site)
             yield self._uses(node.op, layer, _TOKENIZER if is_text else _CUT, settings, what)
 
@@ -109,10 +110,6 @@ class MissingKernel(Rule[Module | KerasModel]):
     def _uses(self, op: str, layer: str, remedy: str, settings: Settings, what: str | None = None) -> Fault:
         error = naming_op(self.error_for(settings.target), op, in_place_of="...")
         return Fault(layer, f"uses {what or op}", remedy, error=error, op=op)
-
-
-def _looks_up_words(node: Node) -> bool:
-    return node.op == "LookupTableFindV2" and attribute(node, "Tin") == STRING
 
 
 def _with_type(node: Node, runtime: Runtime) -> str | None:

@@ -48,20 +48,6 @@ def test_fixtures(name, target, tmp_path):
     foretold(FIXTURES / name, target, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        tf.reduce_prod,
-        lambda x: x**1.5,
-        tf.linalg.diag,
-        lambda x: tf.tensor_scatter_nd_add(x, [[1]], x[:1]),
-    ],
-    ids=["product", "power", "diagonal", "scatter"],
-)
-def test_what_a_microcontroller_lacks_at_any_size(function, tmp_path):
-    assert foretold(save_function(tmp_path / "in", function, x=[3]), "litert-micro", tmp_path) == ["RR501"]
-
-
 class Doubling(keras.layers.Layer):
     def call(self, x):
         return 2 * x
@@ -158,12 +144,19 @@ def test_a_rank_that_fixed_sizes_settle_is_no_fault(tmp_path):
     ("function", "codes"),
     [
         (tf.math.atan, ["RR501"]),
+        (tf.reduce_prod, ["RR501"]),
+        (lambda x: x**1.5, ["RR501"]),
+        (tf.linalg.diag, ["RR501"]),
+        (lambda x: tf.tensor_scatter_nd_add(x, [[0]], x), ["RR501"]),
         (lambda x: tf.argmax(x, 1), ["RR501"]),
         (lambda x: tf.size(tf.where(x > 0)), ["RR501"]),
         (lambda x: tf.cast(tf.argmax(x, 1), tf.int32), []),
         (lambda x: x * tf.cast(tf.shape(x * x, tf.int64)[1], tf.float32), []),
     ],
-    ids=["atan", "int64", "a size from values", "int64 in passing", "a size in int64"],
+    ids=[
+        *("atan", "product", "power", "diagonal", "scatter"),
+        *("int64", "a size from values", "int64 in passing", "a size in int64"),
+    ],
 )
 def test_what_a_microcontroller_lacks_at_any_size_is_foretold(function, codes, tmp_path):
     assert foretold(save_function(tmp_path / "in", function, x=[1, 3]), "litert-micro", tmp_path) == codes

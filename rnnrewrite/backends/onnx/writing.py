@@ -78,11 +78,11 @@ def write_onnx(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOpti
 
 def _fold_constants(frozen: Frozen) -> None:
     """Takes the branches that constants choose, too: an axis must be a constant where it is used."""
-    is_news = True
-    while is_news:
+    while True:
         frozen.fold_constants(lambda reader: reader.op in (*LOOPS, *BRANCHES) or "Conv" in reader.op)
-        if is_news := any(map(inline_settled_branches, frozen.module.graphs)):
-            frozen.commit()
+        if not any(map(inline_settled_branches, frozen.module.graphs)):
+            return
+        frozen.commit()
 
 
 def _write(frozen: Frozen, path: Path, dialect: Dialect, options: ExportOptions, layers: str) -> None:

@@ -117,13 +117,13 @@ def _lacking_in_micro(site: Site) -> str | None:
         return "Where, whose size depends on values"
     if kind in LOOPS and Stepping.of(site.graph, site.node).growing_lists():
         return "a loop with a list that grows"
-    if kind == "Pow" and _is_odd_power(site):
+    if kind == "Pow" and _stays_a_power(site):
         return "Pow with an exponent that is not a small whole number or a half"
     return kind if kind == "Prod" else None
 
 
-def _is_odd_power(site: Site) -> bool:
-    """An exponent that is computed from constants or weights is known only once they are folded."""
+def _stays_a_power(site: Site) -> bool:
+    """Whether no root or product does for it. An exponent from weights is known only once it is folded."""
     exponent = Value(site.graph, site.graph.inputs(site.node)[1])
     if exponent.graph.producer(exponent.tensor, "Const") is not None:
         return plain_exponent(site) is None

@@ -180,14 +180,17 @@ def one_hot_by_comparing(site: Site) -> Expr | None:
 
 
 def gather_within_bounds(site: Site) -> Expr | None:
-    """TFLite Micro aborts on an index out of range, before the broken demand could make the call fail."""
     axes = [0] if site.node.op == "Gather" else site.integers(2)
     if not axes or site.producer(1, "Const"):
         return None
-    indices = site.operands[1]
-    size = ops.cast(expr(site.size(axes[0])), site.dtype(1))
-    inside = op("LogicalAnd", op("GreaterEqual", indices, 0), op("Less", indices, size))
-    return site.again(site.operands[0], indices * ops.cast(inside, site.dtype(1)))
+    return site.again(site.operands[0], _within_bounds(site.operands[1], site.size(axes[0]), site.dtype(1)))
+
+
+def _within_bounds(indices: Expr, size: ops.Size, dtype: int) -> Expr:
+    """Makes a stray index 0. TFLite Micro would abort before the broken demand could make the call fail."""
+    limit = ops.cast(expr(size), dtype)
+    inside = op("LogicalAnd", op("GreaterEqual", indices, 0), op("Less", indices, limit))
+    return indices * ops.cast(inside, dtype)
 
 
 def unsorted_segments(site: Site) -> Expr:
@@ -369,8 +372,7 @@ def slice_at_fixed_sizes(site: Site) -> Expr | None:
     if (bounds := site.producer(1, "Pack")) is not None:
         index = Leaf(site.graph.inputs(bounds)[axis])
     index = index + ops.cast(op("Less", index, 0), INT32) * size
-    # An index out of range breaks a demand, but the gather would abort first.
-    return op("GatherV2", site.operands[0], op("Maximum", op("Minimum", index, size - 1), 0), axis)
+    return op("GatherV2", site.operands[0], _within_bounds(index, size, INT32), axis)
 
 
 def ragged_to_dense(site: Site) -> Expr | None:
